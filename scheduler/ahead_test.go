@@ -83,6 +83,8 @@ func (o *outcome) Steer(sampling *step.Sampling) (bool, error) {
 	return true, nil
 }
 
+func (o *outcome) SteerDraft([]step.Token, *step.Sampling) bool { return false }
+
 // runErrands submits some errands at once and the rest as those end, and waits for all. onToken may be nil.
 func runErrands(t *testing.T, e service, errands []errand, atOnce int, onToken func()) (outcomes []*outcome) {
 	for i, errand := range errands {

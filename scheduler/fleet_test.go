@@ -44,6 +44,8 @@ func (g gate) Steer(*step.Sampling) (bool, error) {
 	return len(g.answer.samples) < int(g.limit.Load()), nil
 }
 
+func (gate) SteerDraft([]step.Token, *step.Sampling) bool { return false }
+
 // held starts requests of 60 tokens, and returns a function that lets each reach some number.
 func held(t *testing.T, e service, prompts ...[]step.Token) (answers []*answer, reach func(tokens int)) {
 	var limit atomic.Int64

@@ -49,6 +49,8 @@ type guideFunc func(*step.Sampling) (bool, error)
 
 func (f guideFunc) Steer(s *step.Sampling) (bool, error) { return f(s) }
 
+func (guideFunc) SteerDraft([]step.Token, *step.Sampling) bool { return false }
+
 func TestAGuideThatIsNotReadyHoldsUpNobodyElse(t *testing.T) {
 	e := startEngine(t, Config{Model: testmodel.Named(t, "llama").Dir, Workers: "none"})
 	broken, other := errors.New("broken"), &answer{done: make(chan struct{})}

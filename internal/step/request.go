@@ -38,6 +38,13 @@ type Guide interface {
 	// Steer sets Edits and Allowed for the next token, and leaves them unchanged until the sink has that
 	// token. While it is not ready, the sequence sits steps out. An error fails the request.
 	Steer(sampling *Sampling) (ready bool, err error)
+	// SteerDraft sets Edits and Allowed for the token that follows a draft, as Steer would once the sink had the draft's tokens.
+	// It reports false if the guide forbids the draft's last token, if that would end the answer, or if it cannot tell at once.
+	//
+	// It is called once Steer is ready, with a copy of the request's sampling and with draft[:1], draft[:2] and so on,
+	// while it reports true. A call with an earlier length starts over from there. What it sets is unchanged until
+	// the next Emit, or the next call with that length or less. It does not change what Steer has set.
+	SteerDraft(draft []Token, sampling *Sampling) (ok bool)
 }
 
 // Sampling says how to draw a token from a row of logits. The draw depends on
@@ -77,6 +84,7 @@ type Sample struct {
 	Cached    int32 // on a request's first sample, the tokens of its prompt that came from the prefix cache
 	Offloaded bool  // its sequence has KV on a worker
 	NonFinite bool  // the logits held NaN or infinity, or no token was allowed, so nothing was drawn
+	More      bool  // it confirms a draft's token, so the same step's next token follows at once, unless the request ends
 
 	// These come last, since most steps read only the above.
 	TopCount int32

@@ -275,6 +275,8 @@ type readyGuide struct{}
 
 func (readyGuide) Steer(*step.Sampling) (bool, error) { return true, nil }
 
+func (readyGuide) SteerDraft([]step.Token, *step.Sampling) bool { return true }
+
 // sinkFuncs is a sink that may stop its request.
 type sinkFuncs struct {
 	emit func(step.Token) (stop bool)

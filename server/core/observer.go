@@ -11,7 +11,7 @@ import (
 // engine's loop, and must not block.
 type Observer interface {
 	FirstToken(sinceStart time.Duration)
-	NextToken(sinceLast time.Duration, offloaded bool)
+	NextToken(sinceLast time.Duration, offloaded bool) // once for each later step, however many tokens it gave
 	Finished(Summary)
 }
 
@@ -42,6 +42,7 @@ type stopwatch struct {
 	observer                                  Observer
 	siblings                                  *siblings
 	started, submitted, admitted, first, last time.Time
+	midStep                                   bool // the next token comes from the same step as the last
 }
 
 func (w *stopwatch) admit() { w.admitted = time.Now() }
@@ -55,10 +56,10 @@ func (w *stopwatch) token(sample *step.Sample) {
 	if w.GeneratedTokens == 1 {
 		w.first, w.CachedTokens = now, int(sample.Cached)
 		w.observer.FirstToken(now.Sub(w.started))
-	} else {
+	} else if !w.midStep {
 		w.observer.NextToken(now.Sub(w.last), sample.Offloaded)
 	}
-	w.last = now
+	w.last, w.midStep = now, sample.More
 }
 
 func (w *stopwatch) stop(reason step.Finish) {

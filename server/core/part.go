@@ -13,6 +13,7 @@ type Token struct {
 	Top         []step.Choice // most likely first
 	Offset      int           // the characters decoded before this token
 	safe        int           // output.safe after this token
+	more        bool          // the same step gave the next token
 }
 
 // Stop is the stop string or stop token that ended an answer, if one did.

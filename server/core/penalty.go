@@ -84,35 +84,77 @@ func findEdit(sorted []step.Edit, token step.Token) (index int, found bool) {
 	return slices.BinarySearchFunc(sorted, token, func(e step.Edit, t step.Token) int { return cmp.Compare(e.Token, t) })
 }
 
-func (p *penalties) edit(token step.Token) *step.Edit {
+// find returns the index of a token's edit, if it has one.
+func (p *penalties) find(token step.Token) (index int, found bool) {
 	if e, ok := p.edited[token]; ok {
-		return &p.edits[e.index]
+		return int(e.index), true
 	}
-	index, found := findEdit(p.edits[:p.sorted], token)
+	return findEdit(p.edits[:p.sorted], token)
+}
+
+func (p *penalties) edit(token step.Token) *step.Edit {
+	index, found := p.find(token)
 	if !found {
 		index = len(p.edits)
 		p.edits = append(p.edits, step.Edit{Token: token, Penalty: 1})
 	}
-	p.edited[token] = editedToken{index: int32(index)}
+	p.edited[token] = editedToken{int32(index), p.edited[token].generated}
 	return &p.edits[index]
 }
 
 // count takes the answer's latest token, and how many it has now.
 func (p *penalties) count(token step.Token, generated int) {
-	r := p.request
-	if r.penalises() {
+	if p.request.penalises() {
 		edit := p.edit(token)
-		edit.Penalty, edit.Bias = float32(r.RepetitionPenalty), edit.Bias-float32(r.FrequencyPenalty)
-		if e := p.edited[token]; !e.generated {
-			edit.Bias -= float32(r.PresencePenalty)
-			p.edited[token] = editedToken{e.index, true}
-		}
+		e := p.edited[token]
+		p.penalise(edit, e.generated)
+		p.edited[token] = editedToken{e.index, true}
 	}
-	for i := 0; generated == r.MinTokens && i < len(p.ends); i++ {
-		edit := p.edit(p.ends[i])
+	p.releaseEnds(p.edits, generated)
+}
+
+// countDraft is count for a draft's last token. It changes only edits, which is a copy of those before that token.
+func (p *penalties) countDraft(edits []step.Edit, draft []step.Token, generated int) []step.Edit {
+	if p.request.penalises() {
+		token := draft[len(draft)-1]
+		index, found := p.find(token)
+		if !found { // it is among those that the draft has added, or follows them
+			index = len(p.edits)
+			for index < len(edits) && edits[index].Token != token {
+				index++
+			}
+		}
+		if index == len(edits) {
+			edits = append(edits, step.Edit{Token: token, Penalty: 1})
+		}
+		p.penalise(&edits[index], p.edited[token].generated || slices.Contains(draft[:len(draft)-1], token))
+	}
+	p.releaseEnds(edits, generated)
+	return edits
+}
+
+// penalise changes a token's edit for one more use of it.
+func (p *penalties) penalise(edit *step.Edit, generatedBefore bool) {
+	r := p.request
+	edit.Penalty, edit.Bias = float32(r.RepetitionPenalty), edit.Bias-float32(r.FrequencyPenalty)
+	if !generatedBefore {
+		edit.Bias -= float32(r.PresencePenalty)
+	}
+}
+
+// releaseEnds stops holding back the tokens that end the answer, if it has just reached MinTokens.
+func (p *penalties) releaseEnds(edits []step.Edit, generated int) {
+	for i := 0; generated == p.request.MinTokens && i < len(p.ends); i++ {
+		edit := &edits[p.edited[p.ends[i]].index]
 		edit.Bias = 0
 		if index, biased := findEdit(p.biases, edit.Token); biased {
 			edit.Bias = p.biases[index].Bias
 		}
 	}
+}
+
+// forbids reports whether the model suppresses a token.
+func (p *penalties) forbids(token step.Token) bool {
+	index, biased := findEdit(p.biases, token)
+	return biased && math.IsInf(float64(p.biases[index].Bias), -1)
 }

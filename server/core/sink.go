@@ -86,13 +86,13 @@ func (s *sink) Emit(sample *step.Sample, eos bool) (stop bool) {
 	if s.decoder != nil && (!ends || !eos && r.KeepStop && !r.constrained()) {
 		s.scan(s.decode(out.text, sample.Token))
 	}
-	token.safe = out.safe
+	token.safe, token.more = out.safe, sample.More
 	out.tokens = append(out.tokens, token)
-	stop = ends || out.stop.Text != "" || s.single.exceeded(out.text[:out.safe]) || s.guide != nil && s.guide.advance(sample.Token, len(out.tokens))
+	stop = ends || out.stop.Text != "" || s.single.exceeded(out.text[:out.safe]) || s.guide != nil && s.guide.advance(sample.Token)
 
 	// The last token waits for Finish and leaves with the reason. A part of
 	// its own for the reason would look like one more token to load generators.
-	if !stop && len(out.tokens) != s.watch.MaxTokens {
+	if !stop && !sample.More && len(out.tokens) != s.watch.MaxTokens {
 		s.publish()
 	}
 	return stop

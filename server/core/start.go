@@ -149,7 +149,7 @@ func (m *Model) connect(ctx context.Context, s *sink, p *prepared, choice int) *
 	if !r.IgnoreEOS {
 		ends = slices.Concat(ends, m.Info.EOS)
 	}
-	g := &guide{}
+	g := &guide{ends: ends}
 	if r.editsVary() {
 		g.penalties = &penalties{request: r, biases: p.biases, repeated: p.repeated, ends: ends}
 	} else if len(p.biases) > 0 {

@@ -54,8 +54,8 @@ func (s *Stream) Prompts() (prompts [][]step.Token) {
 	return prompts
 }
 
-// Next waits for one token of any answer, and returns it with the text that it
-// releases. Only an answer's last part can have no token.
+// Next waits for one step's tokens of any answer, and returns them with the text that they release.
+// A step gives several only if it accepts a draft. Only an answer's last part can have no token.
 func (s *Stream) Next(ctx context.Context) (Part, error) { return s.next(ctx, false, nil) }
 
 // NextBefore is Next, but returns ErrAlarm if it is still waiting when alarm rings.
@@ -97,7 +97,7 @@ func (s *Stream) next(ctx context.Context, whole bool, alarm <-chan time.Time) (
 			case i > s.begun, !out.done && (whole || unread == 0):
 				continue
 			case !whole:
-				unread = min(unread, 1)
+				unread = oneStep(out.tokens[r.tokens:])
 			}
 			part := r.take(&out, r.tokens+unread)
 			part.Index, s.begun = i, max(s.begun, i+1)
@@ -117,4 +117,14 @@ func (s *Stream) next(ctx context.Context, whole bool, alarm <-chan time.Time) (
 			return Part{}, context.Cause(ctx)
 		}
 	}
+}
+
+// oneStep returns how many leading tokens came from the same step.
+func oneStep(tokens []Token) int {
+	for i := range tokens {
+		if !tokens[i].more {
+			return i + 1
+		}
+	}
+	return len(tokens)
 }

@@ -157,16 +157,16 @@ func manual(t *testing.T, request *Request) (*Stream, step.Sink) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	return stream, engine.sink
+	return stream, engine.request.Sink
 }
 
 type capturing struct {
 	*fake.Engine
-	sink step.Sink
+	request *step.Request
 }
 
 func (c *capturing) Submit(_ context.Context, r *step.Request) error {
-	c.sink = r.Sink
+	c.request = r
 	return nil
 }
 

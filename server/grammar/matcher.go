@@ -37,6 +37,18 @@ func (g *Grammar) NewMatcher(ends []int32) *Matcher {
 	return m
 }
 
+// Fork returns a matcher at the same place in the output, which can go on without changing m. It takes the
+// memory of reuse, which is nil or another fork. One goroutine at a time may use a matcher and all its forks.
+func (m *Matcher) Fork(reuse *Matcher) *Matcher {
+	if reuse == nil {
+		reuse = &Matcher{view: view{numbers: map[[2]int32]int32{}}, mask: make([]uint32, len(m.mask))}
+	}
+	reuse.grammar, reuse.ends, reuse.machine, reuse.masked = m.grammar, m.ends, m.machine, false
+	reuse.threads = append(reuse.threads[:0], m.threads...)
+	reuse.view.key = append(reuse.view.key[:0], m.view.key...)
+	return reuse
+}
+
 func (m *Matcher) moveTo(threads []thread) {
 	m.threads, m.spare, m.masked = threads, m.threads, false
 	m.view.take(m.grammar, m.machine, threads)
