@@ -54,6 +54,7 @@ type Attention struct {
 	sums             []float32   // [query vector]: its output's factor, and its log-sum-exp
 	masks            []uint32    // [query vector of one KV head]
 	next             *step.Piece // see Expect
+	traces           []Trace     // see Trace
 }
 
 // NewAttention returns scratch for one thread.
@@ -136,7 +137,7 @@ func (a *Attention) AttendRows(out step.Rows, layer []uint16, piece *step.Piece,
 		a.pass(out, layer, piece, rows)
 	}
 	a.end(out, piece)
-	a.next = nil
+	a.next, a.traces = nil, nil
 }
 
 // pass computes the states of a piece's query vectors with the current reader. It only prefetches out.
@@ -145,7 +146,7 @@ func (a *Attention) pass(out step.Rows, layer []uint16, piece *step.Piece, qkv p
 	tiles := tile(vectors, len(a.reader.kernels))
 	a.begin(piece, tiles, qkv)
 	last := piece.KVHead + piece.KVHeads - 1
-	for pages := walk(piece); pages.more(); {
+	for n, pages := 0, walk(piece); pages.more(); n++ {
 		page, masked := pages.page(), a.mask(piece, pages.start())
 		pages.advance()
 		for head := piece.KVHead; head <= last; head++ {
@@ -162,6 +163,9 @@ func (a *Attention) pass(out step.Rows, layer []uint16, piece *step.Piece, qkv p
 				a.fetchVectors(out, qkv.Rows, head)
 			}
 			a.attendBlock(a.block(layer, page, head), ahead, (head-piece.KVHead)*vectors, tiles, masked)
+		}
+		if len(a.traces) > 0 {
+			a.trace(piece, n)
 		}
 	}
 }

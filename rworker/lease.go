@@ -57,6 +57,7 @@ func newLease(set *kernels.Set, layout *step.Layout, arena *kvstore.Arena, maxRo
 	for i := range l.tables {
 		l.tables[i].runner = attend.NewRunner(set, layout, arena, threads)
 		l.tables[i].runner.LimitSharing(l.limits.sharing())
+		l.tables[i].runner.EnableWeights(l.limits.weighedSums(arena.Pages()))
 	}
 	return l
 }
@@ -111,8 +112,10 @@ func (l *lease) Handle(request *workerv1.LeaseRequest, t wire.Tensors) (err erro
 	case *workerv1.LeaseRequest_WritePages:
 		err = l.writePages(r.WritePages, t.Input())
 		spent(&l.copying, &l.counters.copying)
+	case *workerv1.LeaseRequest_ReadWeights:
+		err = l.readWeights(r.ReadWeights, t)
 	default:
-		err = errors.New("an open lease takes only Step, Attend, ReadPages and WritePages")
+		err = errors.New("an open lease takes only Step, Attend, ReadPages, WritePages and ReadWeights")
 	}
 	if l.abandoned.Load() {
 		return errAbandoned
@@ -194,6 +197,19 @@ func attendNothing(shape *step.Shape, partials []float32) {
 			row[shape.Heads*shape.HeadDim+head] = float32(math.Inf(-1))
 		}
 	}
+}
+
+func (l *lease) readWeights(message *workerv1.ReadWeights, tensors wire.Tensors) error {
+	t, err := l.table(message.Table)
+	if err != nil {
+		return err
+	}
+	out, err := tensors.Output(4 * t.runner.WeighedPages())
+	if err != nil {
+		return err
+	}
+	t.runner.ReadWeights(host.View[float32](out))
+	return nil
 }
 
 // choosePages sets l.pages, and returns the size of one layer of them.

@@ -18,6 +18,7 @@ const (
 	minSharedRows  = 1024
 	maxSharedRows  = 8192
 	maxSharedParts = 1 << 16
+	spareSums      = 1 << 20
 )
 
 // limits adds the worker's own sizes to those that both ends know.
@@ -32,6 +33,11 @@ func (l limits) backlogBytes() int {
 
 func (l limits) sharing() attend.SharingLimit {
 	return attend.SharingLimit{Rows: min(max(2*l.Rows, minSharedRows), maxSharedRows), Parts: maxSharedParts}
+}
+
+// weighedSums bounds a table's weighed pages times heads. Only queries with pages in common can pass it.
+func (l limits) weighedSums(pages int) int {
+	return spareSums + pages*l.Layout.Max(func(s *step.Shape) int { return s.Heads })
 }
 
 // bufferBytes returns the most that a lease holds beside its KV. The factors allow for arrays that grow by appending.
@@ -52,6 +58,7 @@ func (l limits) bufferBytes(kvBytes int64, threads int) int64 {
 	// A table is in frames, in one piece, and decoded, where a byte can become a page of four.
 	tables := 6*wire.MaxTableBytes + step.Tables*5*wire.MaxTablePages + tablePartBytes*wire.MaxTableParts
 	perTable := 2 * 4 * sharedRows * l.Layout.Max((*step.Shape).PartialCols) // partial results
+	perTable += 15 * l.weighedSums(int(kvBytes/l.Layout.PageBytes()))        // weights, and running sums
 	for _, g := range l.Layout.Groups {
 		plan := pieceBytes*(l.Rows+sharedRows)*(g.KVHeads+1) + sharedPartBytes*maxSharedParts + labelBytes*int(kvBytes/l.Layout.PageBytes())
 		scratch := threads * threadPieces * 4 * max(step.PieceVectors, g.Heads) * (g.HeadDim + 16)

@@ -32,7 +32,7 @@ func (r refusal) String() string {
 	return [refusals]string{"token", "tls", "user", "files", "flood", "version", "invalid", "memory", "leased", "draining"}[r]
 }
 
-var kindNames = [...]string{"step", "attend", "read_pages", "write_pages"} // [kind-KindStep]
+var kindNames = [...]string{"step", "attend", "read_pages", "write_pages", "read_weights"} // [kind-KindStep]
 
 // counters cover the worker's whole life. A request only adds to them, and a scrape only loads them.
 type counters struct {

@@ -75,6 +75,8 @@ func requestKind(request *workerv1.LeaseRequest) wire.Kind {
 		return wire.KindAttend
 	case *workerv1.LeaseRequest_ReadPages:
 		return wire.KindReadPages
+	case *workerv1.LeaseRequest_ReadWeights:
+		return wire.KindReadWeights
 	default:
 		return wire.KindWritePages
 	}

@@ -33,12 +33,15 @@ func TestSharedMemoryAllocatesNothing(t *testing.T) {
 		address, _ := start(t, "127.0.0.1:0")
 		u := r.dial(t, terms(address))
 		queries, ids := oneRow(64, 1), []step.PageID{2}
+		queries[0].Weighs = true
+		weights := u.floats(2)
 		qkv, partials, src, dst := u.floats(shape.QKVCols()), u.floats(shape.PartialCols()), u.pages(1), u.pages(1)
 		if allocs := allocations(func() {
 			u.Begin(0, queries)
 			u.Done(u.WritePages(0, ids, src))
 			u.ReadPages(0, ids, dst)
-			must(t, u.Wait(u.Attend(0, 0, qkv, partials)))
+			u.Attend(0, 0, qkv, partials)
+			must(t, u.Wait(u.ReadWeights(0, weights)))
 		}); allocs != 0 {
 			t.Errorf("%v allocations", allocs)
 		}

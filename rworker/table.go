@@ -38,11 +38,13 @@ func (t *table) decode(message *workerv1.Step, maxRows, groups, arenaPages int) 
 	}
 	*t = table{queries: t.queries[:0], spans: slices.Grow(t.spans[:0], spans), pages: slices.Grow(t.pages[:0], pages), runner: t.runner}
 	for i, q := range message.Queries {
-		query := step.Query{Row: t.rows, Rows: int(q.GetRows()), Position: int(q.GetPosition())}
+		query := step.Query{Row: t.rows, Rows: int(q.GetRows()), Position: int(q.GetPosition()), Weighs: q.GetWeighs(), Decodes: q.GetDecodes()}
 		t.rows += query.Rows
 		switch {
 		case query.Rows == 0:
 			err = errors.New("no rows")
+		case query.Decodes && query.Rows > step.MaxDecodeRows:
+			err = fmt.Errorf("it decodes %d rows, and the limit is %d", query.Rows, step.MaxDecodeRows)
 		case t.rows > maxRows:
 			err = fmt.Errorf("it brings the step to %d rows, and the lease allows %d", t.rows, maxRows)
 		case query.Position+query.Rows > wire.MaxPosition:

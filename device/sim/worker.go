@@ -122,6 +122,12 @@ func (w *Worker) WritePages(layer int, pages []step.PageID, src []uint16) step.T
 	return w.ReadPages(layer, pages, src)
 }
 
+// ReadWeights gives zeros. It takes no time, so it is done when the request before it is.
+func (w *Worker) ReadWeights(_ int, dst []float32) step.Ticket {
+	clear(dst)
+	return w.last
+}
+
 func (w *Worker) Done(ticket step.Ticket) bool {
 	if w.TakesTurns {
 		return ticket <= w.seen

@@ -170,7 +170,14 @@ type Query struct {
 	Row, Rows int // in the matrices that the attention call is given
 	Position  int // of the first row
 	Spans     []Span
+
+	// Only workers heed these.
+	Weighs  bool // add up the share of attention that each page gets from the first row
+	Decodes bool // the rows are generated tokens or drafts, at most MaxDecodeRows, and not a prompt
 }
+
+// MaxDecodeRows is the most rows of a query that decodes: a token, and its draft.
+const MaxDecodeRows = 33
 
 // Visible returns the range of positions that some row of the query can see.
 func (q *Query) Visible(window int) (from, to int) {

@@ -7,5 +7,7 @@
 // become pieces of their own, which read them once for all those rows. Once a
 // layer, the phases run in order, and the tasks of each phase run in parallel.
 //
+// On a worker, a last phase finds the share of attention that each page got, for the queries that ask.
+//
 // It is not part of the stable API, and may change.
 package attend

@@ -20,6 +20,7 @@ const (
 
 // plan is a step's tasks for the layers of one cache group.
 type plan struct {
+	weighing
 	sharing  sharing
 	appends  []step.Piece
 	pieces   []piece // most costly first
@@ -33,6 +34,16 @@ type piece struct {
 	gather  []int // if set, the rows of several queries, which Row and Rows then index
 	partial int   // first row of scratch, or direct
 	cost    int
+
+	firstTrace, endTrace int // its part of the plan's traces
+}
+
+// row returns the place of the piece's row i in the step.
+func (p *piece) row(i int) int {
+	if p.gather != nil {
+		return p.gather[i]
+	}
+	return p.Row + i
 }
 
 // direct marks a piece that writes the output itself.
@@ -61,6 +72,7 @@ func (p *plan) build(shape *step.Shape, queries []step.Query, threads int) {
 	p.folds = p.folds[:0]
 	p.merges = p.merges[:0]
 	p.partials = 0
+	p.tallies, p.traces, p.sums = p.tallies[:0], p.traces[:0], 0
 	p.sharing.find(shape, queries)
 	var total int
 	for _, query := range p.sharing.own {
@@ -134,14 +146,11 @@ func (p *plan) split(shape *step.Shape, block piece, limit int) {
 		if part < parts-1 || block.gather != nil {
 			block.partial = p.partials
 			for i := range block.Rows {
-				row := block.Row + i
-				if block.gather != nil {
-					row = block.gather[i]
-				}
-				p.folds = append(p.folds, fold{row: row, partial: p.partials + i})
+				p.folds = append(p.folds, fold{row: block.row(i), partial: p.partials + i})
 			}
 			p.partials += block.Rows
 		}
+		p.addTallies(shape, &block)
 		block.cost = step.Held(block.Spans, from, block.To) * cost
 		for block.KVHead = 0; block.KVHead < shape.KVHeads; block.KVHead += block.KVHeads {
 			p.pieces = append(p.pieces, block)

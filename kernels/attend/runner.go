@@ -15,6 +15,7 @@ const (
 	Append Phase = iota
 	Attend
 	Merge
+	Weigh
 	Phases
 )
 
@@ -26,6 +27,12 @@ type Runner struct {
 	groups   []group
 	queries  []step.Query // with one group's spans
 	partials []float32
+
+	weighLimit   int // see EnableWeights
+	weighedPages int
+	weights      []float32
+	sums         []kernels.RunningSum
+	factors      [][]shareFactor // [thread][head]
 }
 
 // group is what the layers of a cache group share.
@@ -45,6 +52,9 @@ type Call struct {
 // NewRunner returns a runner for the given number of threads.
 func NewRunner(set *kernels.Set, layout *step.Layout, arena *kvstore.Arena, threads int) *Runner {
 	r := &Runner{set: set, layout: layout, arena: arena, groups: make([]group, len(layout.Groups))}
+	for range threads {
+		r.factors = append(r.factors, make([]shareFactor, layout.Max(func(s *step.Shape) int { return s.Heads })))
+	}
 	for i := range r.groups {
 		for range threads {
 			r.groups[i].scratch = append(r.groups[i].scratch, set.NewAttention(&layout.Groups[i].Shape))
@@ -60,6 +70,7 @@ func NewRunner(set *kernels.Set, layout *step.Layout, arena *kvstore.Arena, thre
 // unchanged until the step's last task has ended.
 func (r *Runner) Plan(queries []step.Query) {
 	r.queries = append(r.queries[:0], queries...)
+	r.planWeights(queries)
 	for i := range r.groups {
 		g, shape := &r.groups[i], &r.layout.Groups[i].Shape
 		for j := range queries {
@@ -70,12 +81,13 @@ func (r *Runner) Plan(queries []step.Query) {
 			r.partials = make([]float32, 2*size)
 		}
 	}
+	r.placeSums()
 }
 
 // Tasks returns the number of tasks in a call.
 func (r *Runner) Tasks(call *Call) int {
 	p := &r.groups[r.layout.GroupOf(call.Layer)]
-	return [Phases]int{Append: len(p.appends), Attend: len(p.pieces), Merge: len(p.merges)}[call.Phase]
+	return [Phases]int{Append: len(p.appends), Attend: len(p.pieces), Merge: len(p.merges), Weigh: len(p.tallies)}[call.Phase]
 }
 
 // Run runs one task of a call.
@@ -102,7 +114,11 @@ func (r *Runner) Run(call *Call, task, thread int) {
 		if next < len(p.pieces) && p.pieces[next].gather == nil {
 			p.scratch[thread].Expect(&p.pieces[next].Piece)
 		}
+		p.scratch[thread].Trace(p.traces[piece.firstTrace:piece.endTrace])
 		p.scratch[thread].AttendRows(out, pages, &piece.Piece, call.QKV, piece.gather)
+	case Weigh:
+		t := &p.tallies[task]
+		t.add(p.traces[task].Sums, call.Out.Row(t.query.row)[shape.Heads*shape.HeadDim:], r.factors[thread])
 	default:
 		for _, f := range p.merges[task] {
 			r.set.Merge(shape, call.Out.Row(f.row), partials.Row(f.partial))

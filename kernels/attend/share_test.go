@@ -144,19 +144,26 @@ func TestSharedPagesMatchTheOracle(t *testing.T) {
 	}
 }
 
+// asHalves returns a layer's pages in fp16.
+func asHalves(r *Runner, layer int) []uint16 {
+	shape := r.layout.Shape(layer)
+	size := shape.As(step.KVFloat16).PageElems()
+	kv := make([]uint16, r.arena.Pages()*size)
+	for page := range r.arena.Pages() {
+		r.set.ReadPage(shape, kv[page*size:][:size], r.arena.Page(layer, step.PageID(page)))
+	}
+	return kv
+}
+
 // checkLayer compares the first and last row of every query with the oracle.
 func checkLayer(t *testing.T, r *Runner, queries []step.Query, call *Call) {
 	t.Helper()
 	shape := r.layout.Shape(call.Layer)
-	size, limit := shape.As(step.KVFloat16).PageElems(), 5e-5
+	kv, limit := asHalves(r, call.Layer), 5e-5
 	if shape.Format == step.KVInt8 {
 		limit = 5e-3 // the oracle reads values rounded to fp16, and the kernel rounds queries to 16 bits
 	} else if shape.BFloat16 {
 		limit = 0.03
-	}
-	kv := make([]uint16, r.arena.Pages()*size)
-	for page := range r.arena.Pages() {
-		r.set.ReadPage(shape, kv[page*size:][:size], r.arena.Page(call.Layer, step.PageID(page)))
 	}
 	for _, q := range queries {
 		for _, i := range slices.Compact([]int{0, q.Rows - 1}) {

@@ -217,7 +217,7 @@ func (c *Client) releaseDevice() {
 	}
 }
 
-// Hold says whether later requests with tensors wait for a device to ring for them. If so, the
+// Hold says whether later attention, and reads and writes of pages, wait for a device to ring for them. If so, the
 // area starts with the step.Signals, and their tensors lie in the rest of it.
 func (c *Client) Hold(hold bool) {
 	c.holds = hold
@@ -287,6 +287,12 @@ func (c *Client) WritePages(layer int, pages []step.PageID, src []uint16) step.T
 	return c.submit(wire.Request{Kind: wire.KindWritePages, Layer: uint32(layer), Pages: pages, In: host.View[byte](src)})
 }
 
+// ReadWeights copies to dst the attention that a table's pages have drawn since Begin: for each query with Weighs, and
+// each of its spans, a number for each page. dst must have just that many. The request is never held, so dst may lie anywhere.
+func (c *Client) ReadWeights(table int, dst []float32) step.Ticket {
+	return c.submit(wire.Request{Kind: wire.KindReadWeights, Table: uint32(table), Out: host.View[byte](dst)})
+}
+
 func (c *Client) submit(r wire.Request) step.Ticket {
 	if len(r.In) > c.limits.InBytes {
 		c.fail(wire.ErrTensorBytes(len(r.In), c.limits.InBytes))
@@ -301,7 +307,7 @@ func (c *Client) submit(r wire.Request) step.Ticket {
 	if c.Err() == nil {
 		c.request = r
 		c.request.Spin = c.spins()
-		c.request.Held = c.holds && r.Kind != wire.KindStep
+		c.request.Held = c.holds && r.Kind != wire.KindStep && r.Kind != wire.KindReadWeights
 		c.held[c.issued%wire.MaxOutstanding].Store(c.request.Held)
 		if err := c.transport.Send(&c.request); err != nil {
 			c.fail(err)

@@ -42,6 +42,7 @@ type grpcTransport struct {
 	step     workerv1.Step
 	attend   workerv1.Attend
 	pages    workerv1.ReadPages // without its tensor, a WritePages is encoded alike
+	weights  workerv1.ReadWeights
 }
 
 type expectation struct {
@@ -103,6 +104,9 @@ func (g *grpcTransport) Send(r *wire.Request) error {
 	case wire.KindAttend:
 		g.attend.Table, g.attend.Layer, g.attend.Spin = r.Table, r.Layer, r.Spin
 		body = &g.attend
+	case wire.KindReadWeights:
+		g.weights.Table = r.Table
+		body = &g.weights
 	default:
 		g.pages.Layer, g.pages.Pages = r.Layer, wire.AppendPages(g.pages.Pages[:0], r.Pages)
 		body = &g.pages
@@ -186,6 +190,8 @@ func (g *grpcTransport) match(response *workerv1.LeaseResponse, size int) ([]byt
 		matches = want.kind == wire.KindReadPages
 	case *workerv1.LeaseResponse_PagesWritten:
 		matches = want.kind == wire.KindWritePages
+	case *workerv1.LeaseResponse_WeightsRead:
+		matches = want.kind == wire.KindReadWeights
 	}
 	if !matches {
 		return nil, fmt.Errorf("its answer to request %d is of the wrong kind or layer", answered+1)

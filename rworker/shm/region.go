@@ -18,7 +18,7 @@ import (
 
 const (
 	// LayoutVersion changes with this file. Ends that differ in it fall back to gRPC.
-	LayoutVersion = 2
+	LayoutVersion = 3
 	// MaxAreaBytes bounds the tensor area.
 	MaxAreaBytes = 1 << 40
 	// headerBytes starts the area on a page boundary, whatever the size of a page.
@@ -56,7 +56,7 @@ var _ [headerBytes - unsafe.Sizeof(Header{})]byte // the header fits
 // Descriptor is a request, in one cache line.
 //
 // The words of a page read or write are its pages. Those of a Step are, for each
-// query, its rows, position and number of spans, and then, for each span, its
+// query, its rows and flags, position and number of spans, and then, for each span, its
 // group, first position, number of pages and pages.
 type Descriptor struct {
 	Kind           wire.Kind
@@ -64,6 +64,12 @@ type Descriptor struct {
 	Held           uint32 // if not 0, it waits for the step.Signals at the start of the area
 	Words, In, Out Extent
 }
+
+// A query's flags are the top bits of its rows.
+const (
+	weighsBit  = 1 << 31
+	decodesBit = 1 << 30
+)
 
 // Extent is a range of bytes, counted from the start of the area.
 type Extent struct{ Offset, Size uint64 }

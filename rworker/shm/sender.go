@@ -118,7 +118,14 @@ func countWords(r *wire.Request) int {
 // AppendWords appends the words that a request's Descriptor points to.
 func AppendWords(words []uint32, r *wire.Request) []uint32 {
 	for _, query := range r.Queries {
-		words = append(words, uint32(query.Rows), uint32(query.Position), uint32(len(query.Spans)))
+		rows := min(uint32(query.Rows), decodesBit-1) // no lease allows that many
+		if query.Weighs {
+			rows |= weighsBit
+		}
+		if query.Decodes {
+			rows |= decodesBit
+		}
+		words = append(words, rows, uint32(query.Position), uint32(len(query.Spans)))
 		for _, span := range query.Spans {
 			words = wire.AppendPages(append(words, uint32(span.Group), uint32(span.First), uint32(len(span.Pages))), span.Pages)
 		}

@@ -90,6 +90,7 @@ type Decoder struct {
 	attend  workerv1.LeaseRequest_Attend
 	read    workerv1.LeaseRequest_ReadPages
 	write   workerv1.LeaseRequest_WritePages
+	weights workerv1.LeaseRequest_ReadWeights
 }
 
 // NewDecoder returns a decoder for descriptors that point into data.
@@ -133,6 +134,9 @@ func (d *Decoder) Decode(next Descriptor, spin bool) (*workerv1.LeaseRequest, er
 		m := wire.Reuse(&d.write.WritePages)
 		m.Layer, m.Pages = next.Layer, d.words
 		d.request.Request = &d.write
+	case wire.KindReadWeights:
+		wire.Reuse(&d.weights.ReadWeights).Table = next.Table
+		d.request.Request = &d.weights
 	default:
 		d.request.Request = nil
 	}
@@ -142,7 +146,7 @@ func (d *Decoder) Decode(next Descriptor, spin bool) (*workerv1.LeaseRequest, er
 // check reports a descriptor that cannot safely be followed into data.
 func (d *Descriptor) check(data []byte) error {
 	elemBytes := uint64(2)
-	if d.Kind == wire.KindAttend {
+	if d.Kind == wire.KindAttend || d.Kind == wire.KindReadWeights {
 		elemBytes = 4
 	}
 	if err := errors.Join(d.Words.check(data, 4), d.In.check(data, elemBytes), d.Out.check(data, elemBytes)); err != nil {
@@ -179,7 +183,8 @@ func (d *Decoder) decodeWords(m *workerv1.Step) error {
 		}
 		m.Queries, d.spans = wire.Resize(m.Queries, len(m.Queries)+1), wire.Resize(d.spans, first+spans)
 		q := wire.Reuse(&m.Queries[len(m.Queries)-1])
-		q.Rows, q.Position, q.Spans = words[0], words[1], d.spans[first:]
+		q.Rows, q.Position, q.Spans = words[0]&^(weighsBit|decodesBit), words[1], d.spans[first:]
+		q.Weighs, q.Decodes = words[0]&weighsBit != 0, words[0]&decodesBit != 0
 		words = words[3:]
 		for i := range q.Spans {
 			if len(words) < 3 || int(words[2]) > len(words)-3 {

@@ -4,6 +4,7 @@ import (
 	"encoding/binary"
 	"fmt"
 	"math/bits"
+	"slices"
 	"sync"
 
 	"google.golang.org/grpc/mem"
@@ -27,7 +28,7 @@ type Outgoing mem.BufferSlice
 // Incoming receives a message without its tensor.
 type Incoming struct {
 	message  proto.Message
-	carriers [2]Kind                        // the message's fields that have a tensor
+	carriers []Kind                         // the message's fields that have a tensor
 	place    func(size int) ([]byte, error) // where the tensor goes, even an empty one; message is set by then
 	most     int                            // bytes of the message without its tensor
 	size     int                            // of the last message, with it
@@ -37,9 +38,9 @@ type Incoming struct {
 
 // WithTensor receives a LeaseRequest or a LeaseResponse. place returns where its tensor goes.
 func WithTensor(message proto.Message, place func(size int) ([]byte, error)) *Incoming {
-	in := &Incoming{message: message, carriers: [2]Kind{KindAttend, KindWritePages}, place: place, most: MaxTableBytes}
+	in := &Incoming{message: message, carriers: []Kind{KindAttend, KindWritePages}, place: place, most: MaxTableBytes}
 	if _, ok := message.(*workerv1.LeaseResponse); ok {
-		in.carriers = [2]Kind{KindAttend, KindReadPages}
+		in.carriers = []Kind{KindAttend, KindReadPages, KindReadWeights}
 	}
 	return in
 }
@@ -112,7 +113,7 @@ func (in *Incoming) decode(data mem.BufferSlice) error {
 	in.reader.Reset(data)
 	defer func() { _ = in.reader.Close() }() // never fails
 	outer, inner := in.lastField(total), field{}
-	if outer.number != 0 && (outer.number == in.carriers[0] || outer.number == in.carriers[1]) {
+	if slices.Contains(in.carriers, outer.number) {
 		inner = in.lastField(total)
 	}
 	if inner.number != tensorField {
@@ -147,16 +148,17 @@ func (in *Incoming) decodeWhole(data mem.BufferSlice, total int) error {
 	if err := unmarshal(in.head, in.message); err != nil {
 		return err
 	}
-	var tensors [2][]byte // at most one is set
+	var tensors [3][]byte // at most one is set
 	switch m := in.message.(type) {
 	case *workerv1.LeaseRequest:
-		tensors = [2][]byte{m.GetAttend().GetQkv(), m.GetWritePages().GetData()}
+		tensors = [3][]byte{m.GetAttend().GetQkv(), m.GetWritePages().GetData()}
 	case *workerv1.LeaseResponse:
-		tensors = [2][]byte{m.GetAttended().GetPartials(), m.GetPagesRead().GetData()}
+		tensors = [3][]byte{m.GetAttended().GetPartials(), m.GetPagesRead().GetData(), m.GetWeightsRead().GetWeights()}
 	}
-	tensor, err := in.place(len(tensors[0]) + len(tensors[1]))
-	copy(tensor, tensors[0])
-	copy(tensor, tensors[1])
+	tensor, err := in.place(len(tensors[0]) + len(tensors[1]) + len(tensors[2]))
+	for _, t := range tensors {
+		copy(tensor, t)
+	}
 	return err
 }
 

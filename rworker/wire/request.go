@@ -20,6 +20,7 @@ const (
 	KindAttend
 	KindReadPages
 	KindWritePages
+	KindReadWeights
 )
 
 // Request is what a scheduler hands to either transport.
@@ -73,6 +74,7 @@ func EncodeStep(message *workerv1.Step, queries []step.Query) {
 	for i, query := range queries {
 		q := Reuse(&message.Queries[i])
 		q.Rows, q.Position, q.Spans = uint32(query.Rows), uint32(query.Position), Resize(q.Spans, len(query.Spans))
+		q.Weighs, q.Decodes = query.Weighs, query.Decodes
 		for j, span := range query.Spans {
 			s := Reuse(&q.Spans[j])
 			s.Group, s.First, s.Pages = uint32(span.Group), uint32(span.First), AppendPages(s.Pages[:0], span.Pages)

@@ -192,6 +192,7 @@ type LeaseRequest struct {
 	//	*LeaseRequest_Attend
 	//	*LeaseRequest_ReadPages
 	//	*LeaseRequest_WritePages
+	//	*LeaseRequest_ReadWeights
 	Request       isLeaseRequest_Request `protobuf_oneof:"request"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -295,6 +296,15 @@ func (x *LeaseRequest) GetWritePages() *WritePages {
 	return nil
 }
 
+func (x *LeaseRequest) GetReadWeights() *ReadWeights {
+	if x != nil {
+		if x, ok := x.Request.(*LeaseRequest_ReadWeights); ok {
+			return x.ReadWeights
+		}
+	}
+	return nil
+}
+
 type isLeaseRequest_Request interface {
 	isLeaseRequest_Request()
 }
@@ -323,6 +333,10 @@ type LeaseRequest_WritePages struct {
 	WritePages *WritePages `protobuf:"bytes,7,opt,name=write_pages,json=writePages,proto3,oneof"`
 }
 
+type LeaseRequest_ReadWeights struct {
+	ReadWeights *ReadWeights `protobuf:"bytes,8,opt,name=read_weights,json=readWeights,proto3,oneof"`
+}
+
 func (*LeaseRequest_Open) isLeaseRequest_Request() {}
 
 func (*LeaseRequest_Share) isLeaseRequest_Request() {}
@@ -334,6 +348,8 @@ func (*LeaseRequest_Attend) isLeaseRequest_Request() {}
 func (*LeaseRequest_ReadPages) isLeaseRequest_Request() {}
 
 func (*LeaseRequest_WritePages) isLeaseRequest_Request() {}
+
+func (*LeaseRequest_ReadWeights) isLeaseRequest_Request() {}
 
 type LeaseResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -347,6 +363,7 @@ type LeaseResponse struct {
 	//	*LeaseResponse_Attended
 	//	*LeaseResponse_PagesRead
 	//	*LeaseResponse_PagesWritten
+	//	*LeaseResponse_WeightsRead
 	Response      isLeaseResponse_Response `protobuf_oneof:"response"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -450,6 +467,15 @@ func (x *LeaseResponse) GetPagesWritten() *PagesWritten {
 	return nil
 }
 
+func (x *LeaseResponse) GetWeightsRead() *WeightsRead {
+	if x != nil {
+		if x, ok := x.Response.(*LeaseResponse_WeightsRead); ok {
+			return x.WeightsRead
+		}
+	}
+	return nil
+}
+
 type isLeaseResponse_Response interface {
 	isLeaseResponse_Response()
 }
@@ -478,6 +504,10 @@ type LeaseResponse_PagesWritten struct {
 	PagesWritten *PagesWritten `protobuf:"bytes,7,opt,name=pages_written,json=pagesWritten,proto3,oneof"`
 }
 
+type LeaseResponse_WeightsRead struct {
+	WeightsRead *WeightsRead `protobuf:"bytes,8,opt,name=weights_read,json=weightsRead,proto3,oneof"`
+}
+
 func (*LeaseResponse_Opened) isLeaseResponse_Response() {}
 
 func (*LeaseResponse_Shared) isLeaseResponse_Response() {}
@@ -489,6 +519,8 @@ func (*LeaseResponse_Attended) isLeaseResponse_Response() {}
 func (*LeaseResponse_PagesRead) isLeaseResponse_Response() {}
 
 func (*LeaseResponse_PagesWritten) isLeaseResponse_Response() {}
+
+func (*LeaseResponse_WeightsRead) isLeaseResponse_Response() {}
 
 type Busy struct {
 	state       protoimpl.MessageState `protogen:"open.v1"`
@@ -1049,7 +1081,11 @@ type Query struct {
 	// The position of the first row in its sequence. Positions are below 2^30.
 	Position uint32 `protobuf:"varint,2,opt,name=position,proto3" json:"position,omitempty"`
 	// In order of group, and then of position, without overlap. There may be gaps.
-	Spans         []*Span `protobuf:"bytes,3,rep,name=spans,proto3" json:"spans,omitempty"`
+	Spans []*Span `protobuf:"bytes,3,rep,name=spans,proto3" json:"spans,omitempty"`
+	// Asks for the weights of its pages: see ReadWeights.
+	Weighs bool `protobuf:"varint,4,opt,name=weighs,proto3" json:"weighs,omitempty"`
+	// The rows are generated tokens or drafts, at most 33, and not a prompt.
+	Decodes       bool `protobuf:"varint,5,opt,name=decodes,proto3" json:"decodes,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1103,6 +1139,20 @@ func (x *Query) GetSpans() []*Span {
 		return x.Spans
 	}
 	return nil
+}
+
+func (x *Query) GetWeighs() bool {
+	if x != nil {
+		return x.Weighs
+	}
+	return false
+}
+
+func (x *Query) GetDecodes() bool {
+	if x != nil {
+		return x.Decodes
+	}
+	return false
 }
 
 type Span struct {
@@ -1495,6 +1545,100 @@ func (*PagesWritten) Descriptor() ([]byte, []int) {
 	return file_nearkv_worker_v1_worker_proto_rawDescGZIP(), []int{19}
 }
 
+// ReadWeights asks how much attention the pages of a table have drawn since it was set.
+type ReadWeights struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Table         uint32                 `protobuf:"varint,1,opt,name=table,proto3" json:"table,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ReadWeights) Reset() {
+	*x = ReadWeights{}
+	mi := &file_nearkv_worker_v1_worker_proto_msgTypes[20]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ReadWeights) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ReadWeights) ProtoMessage() {}
+
+func (x *ReadWeights) ProtoReflect() protoreflect.Message {
+	mi := &file_nearkv_worker_v1_worker_proto_msgTypes[20]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ReadWeights.ProtoReflect.Descriptor instead.
+func (*ReadWeights) Descriptor() ([]byte, []int) {
+	return file_nearkv_worker_v1_worker_proto_rawDescGZIP(), []int{20}
+}
+
+func (x *ReadWeights) GetTable() uint32 {
+	if x != nil {
+		return x.Table
+	}
+	return 0
+}
+
+type WeightsRead struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Little-endian float32, one for each page of each span of each query with
+	// `weighs`, in order. It is the share of the softmax, among this worker's tokens,
+	// that the page got from the query's first row, added up over heads and Attends.
+	// A table whose weighed pages, times heads, pass those of the worker's whole pool
+	// by over 2^20 has zeros for the queries beyond that.
+	Weights       []byte `protobuf:"bytes,15,opt,name=weights,proto3" json:"weights,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *WeightsRead) Reset() {
+	*x = WeightsRead{}
+	mi := &file_nearkv_worker_v1_worker_proto_msgTypes[21]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *WeightsRead) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*WeightsRead) ProtoMessage() {}
+
+func (x *WeightsRead) ProtoReflect() protoreflect.Message {
+	mi := &file_nearkv_worker_v1_worker_proto_msgTypes[21]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use WeightsRead.ProtoReflect.Descriptor instead.
+func (*WeightsRead) Descriptor() ([]byte, []int) {
+	return file_nearkv_worker_v1_worker_proto_rawDescGZIP(), []int{21}
+}
+
+func (x *WeightsRead) GetWeights() []byte {
+	if x != nil {
+		return x.Weights
+	}
+	return nil
+}
+
 var File_nearkv_worker_v1_worker_proto protoreflect.FileDescriptor
 
 const file_nearkv_worker_v1_worker_proto_rawDesc = "" +
@@ -1504,7 +1648,7 @@ const file_nearkv_worker_v1_worker_proto_rawDesc = "" +
 	"\x0einterval_nanos\x18\x01 \x01(\x04R\rintervalNanos\"I\n" +
 	"\x11HeartbeatResponse\x12\x1a\n" +
 	"\bdraining\x18\x01 \x01(\bR\bdraining\x12\x18\n" +
-	"\aversion\x18\x02 \x01(\rR\aversion\"\xef\x02\n" +
+	"\aversion\x18\x02 \x01(\rR\aversion\"\xb3\x03\n" +
 	"\fLeaseRequest\x12\x14\n" +
 	"\x05epoch\x18\x01 \x01(\x06R\x05epoch\x12,\n" +
 	"\x04open\x18\x02 \x01(\v2\x16.nearkv.worker.v1.OpenH\x00R\x04open\x12/\n" +
@@ -1514,8 +1658,9 @@ const file_nearkv_worker_v1_worker_proto_rawDesc = "" +
 	"\n" +
 	"read_pages\x18\x06 \x01(\v2\x1b.nearkv.worker.v1.ReadPagesH\x00R\treadPages\x12?\n" +
 	"\vwrite_pages\x18\a \x01(\v2\x1c.nearkv.worker.v1.WritePagesH\x00R\n" +
-	"writePagesB\t\n" +
-	"\arequest\"\xa5\x03\n" +
+	"writePages\x12B\n" +
+	"\fread_weights\x18\b \x01(\v2\x1d.nearkv.worker.v1.ReadWeightsH\x00R\vreadWeightsB\t\n" +
+	"\arequest\"\xe9\x03\n" +
 	"\rLeaseResponse\x12*\n" +
 	"\x04busy\x18\x01 \x01(\v2\x16.nearkv.worker.v1.BusyR\x04busy\x122\n" +
 	"\x06opened\x18\x02 \x01(\v2\x18.nearkv.worker.v1.OpenedH\x00R\x06opened\x122\n" +
@@ -1524,7 +1669,8 @@ const file_nearkv_worker_v1_worker_proto_rawDesc = "" +
 	"\battended\x18\x05 \x01(\v2\x1a.nearkv.worker.v1.AttendedH\x00R\battended\x12<\n" +
 	"\n" +
 	"pages_read\x18\x06 \x01(\v2\x1b.nearkv.worker.v1.PagesReadH\x00R\tpagesRead\x12E\n" +
-	"\rpages_written\x18\a \x01(\v2\x1e.nearkv.worker.v1.PagesWrittenH\x00R\fpagesWrittenB\n" +
+	"\rpages_written\x18\a \x01(\v2\x1e.nearkv.worker.v1.PagesWrittenH\x00R\fpagesWritten\x12B\n" +
+	"\fweights_read\x18\b \x01(\v2\x1d.nearkv.worker.v1.WeightsReadH\x00R\vweightsReadB\n" +
 	"\n" +
 	"\bresponse\"J\n" +
 	"\x04Busy\x12!\n" +
@@ -1569,11 +1715,13 @@ const file_nearkv_worker_v1_worker_proto_rawDesc = "" +
 	"\x04Step\x121\n" +
 	"\aqueries\x18\x01 \x03(\v2\x17.nearkv.worker.v1.QueryR\aqueries\x12\x14\n" +
 	"\x05table\x18\x02 \x01(\rR\x05table\"\t\n" +
-	"\aStepped\"e\n" +
+	"\aStepped\"\x97\x01\n" +
 	"\x05Query\x12\x12\n" +
 	"\x04rows\x18\x01 \x01(\rR\x04rows\x12\x1a\n" +
 	"\bposition\x18\x02 \x01(\rR\bposition\x12,\n" +
-	"\x05spans\x18\x03 \x03(\v2\x16.nearkv.worker.v1.SpanR\x05spans\"H\n" +
+	"\x05spans\x18\x03 \x03(\v2\x16.nearkv.worker.v1.SpanR\x05spans\x12\x16\n" +
+	"\x06weighs\x18\x04 \x01(\bR\x06weighs\x12\x18\n" +
+	"\adecodes\x18\x05 \x01(\bR\adecodes\"H\n" +
 	"\x04Span\x12\x14\n" +
 	"\x05first\x18\x01 \x01(\rR\x05first\x12\x14\n" +
 	"\x05pages\x18\x02 \x03(\rR\x05pages\x12\x14\n" +
@@ -1596,7 +1744,11 @@ const file_nearkv_worker_v1_worker_proto_rawDesc = "" +
 	"\x05layer\x18\x01 \x01(\rR\x05layer\x12\x14\n" +
 	"\x05pages\x18\x02 \x03(\rR\x05pages\x12\x12\n" +
 	"\x04data\x18\x0f \x01(\fR\x04data\"\x0e\n" +
-	"\fPagesWritten*i\n" +
+	"\fPagesWritten\"#\n" +
+	"\vReadWeights\x12\x14\n" +
+	"\x05table\x18\x01 \x01(\rR\x05table\"'\n" +
+	"\vWeightsRead\x12\x18\n" +
+	"\aweights\x18\x0f \x01(\fR\aweights*i\n" +
 	"\bKvFormat\x12\x19\n" +
 	"\x15KV_FORMAT_UNSPECIFIED\x10\x00\x12\x12\n" +
 	"\x0eKV_FORMAT_INT8\x10\x01\x12\x16\n" +
@@ -1619,7 +1771,7 @@ func file_nearkv_worker_v1_worker_proto_rawDescGZIP() []byte {
 }
 
 var file_nearkv_worker_v1_worker_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_nearkv_worker_v1_worker_proto_msgTypes = make([]protoimpl.MessageInfo, 20)
+var file_nearkv_worker_v1_worker_proto_msgTypes = make([]protoimpl.MessageInfo, 22)
 var file_nearkv_worker_v1_worker_proto_goTypes = []any{
 	(KvFormat)(0),             // 0: nearkv.worker.v1.KvFormat
 	(*HeartbeatRequest)(nil),  // 1: nearkv.worker.v1.HeartbeatRequest
@@ -1642,6 +1794,8 @@ var file_nearkv_worker_v1_worker_proto_goTypes = []any{
 	(*PagesRead)(nil),         // 18: nearkv.worker.v1.PagesRead
 	(*WritePages)(nil),        // 19: nearkv.worker.v1.WritePages
 	(*PagesWritten)(nil),      // 20: nearkv.worker.v1.PagesWritten
+	(*ReadWeights)(nil),       // 21: nearkv.worker.v1.ReadWeights
+	(*WeightsRead)(nil),       // 22: nearkv.worker.v1.WeightsRead
 }
 var file_nearkv_worker_v1_worker_proto_depIdxs = []int32{
 	6,  // 0: nearkv.worker.v1.LeaseRequest.open:type_name -> nearkv.worker.v1.Open
@@ -1650,26 +1804,28 @@ var file_nearkv_worker_v1_worker_proto_depIdxs = []int32{
 	15, // 3: nearkv.worker.v1.LeaseRequest.attend:type_name -> nearkv.worker.v1.Attend
 	17, // 4: nearkv.worker.v1.LeaseRequest.read_pages:type_name -> nearkv.worker.v1.ReadPages
 	19, // 5: nearkv.worker.v1.LeaseRequest.write_pages:type_name -> nearkv.worker.v1.WritePages
-	5,  // 6: nearkv.worker.v1.LeaseResponse.busy:type_name -> nearkv.worker.v1.Busy
-	8,  // 7: nearkv.worker.v1.LeaseResponse.opened:type_name -> nearkv.worker.v1.Opened
-	10, // 8: nearkv.worker.v1.LeaseResponse.shared:type_name -> nearkv.worker.v1.Shared
-	12, // 9: nearkv.worker.v1.LeaseResponse.stepped:type_name -> nearkv.worker.v1.Stepped
-	16, // 10: nearkv.worker.v1.LeaseResponse.attended:type_name -> nearkv.worker.v1.Attended
-	18, // 11: nearkv.worker.v1.LeaseResponse.pages_read:type_name -> nearkv.worker.v1.PagesRead
-	20, // 12: nearkv.worker.v1.LeaseResponse.pages_written:type_name -> nearkv.worker.v1.PagesWritten
-	0,  // 13: nearkv.worker.v1.Open.kv_format:type_name -> nearkv.worker.v1.KvFormat
-	7,  // 14: nearkv.worker.v1.Open.groups:type_name -> nearkv.worker.v1.Group
-	13, // 15: nearkv.worker.v1.Step.queries:type_name -> nearkv.worker.v1.Query
-	14, // 16: nearkv.worker.v1.Query.spans:type_name -> nearkv.worker.v1.Span
-	3,  // 17: nearkv.worker.v1.WorkerService.Lease:input_type -> nearkv.worker.v1.LeaseRequest
-	1,  // 18: nearkv.worker.v1.WorkerService.Heartbeat:input_type -> nearkv.worker.v1.HeartbeatRequest
-	4,  // 19: nearkv.worker.v1.WorkerService.Lease:output_type -> nearkv.worker.v1.LeaseResponse
-	2,  // 20: nearkv.worker.v1.WorkerService.Heartbeat:output_type -> nearkv.worker.v1.HeartbeatResponse
-	19, // [19:21] is the sub-list for method output_type
-	17, // [17:19] is the sub-list for method input_type
-	17, // [17:17] is the sub-list for extension type_name
-	17, // [17:17] is the sub-list for extension extendee
-	0,  // [0:17] is the sub-list for field type_name
+	21, // 6: nearkv.worker.v1.LeaseRequest.read_weights:type_name -> nearkv.worker.v1.ReadWeights
+	5,  // 7: nearkv.worker.v1.LeaseResponse.busy:type_name -> nearkv.worker.v1.Busy
+	8,  // 8: nearkv.worker.v1.LeaseResponse.opened:type_name -> nearkv.worker.v1.Opened
+	10, // 9: nearkv.worker.v1.LeaseResponse.shared:type_name -> nearkv.worker.v1.Shared
+	12, // 10: nearkv.worker.v1.LeaseResponse.stepped:type_name -> nearkv.worker.v1.Stepped
+	16, // 11: nearkv.worker.v1.LeaseResponse.attended:type_name -> nearkv.worker.v1.Attended
+	18, // 12: nearkv.worker.v1.LeaseResponse.pages_read:type_name -> nearkv.worker.v1.PagesRead
+	20, // 13: nearkv.worker.v1.LeaseResponse.pages_written:type_name -> nearkv.worker.v1.PagesWritten
+	22, // 14: nearkv.worker.v1.LeaseResponse.weights_read:type_name -> nearkv.worker.v1.WeightsRead
+	0,  // 15: nearkv.worker.v1.Open.kv_format:type_name -> nearkv.worker.v1.KvFormat
+	7,  // 16: nearkv.worker.v1.Open.groups:type_name -> nearkv.worker.v1.Group
+	13, // 17: nearkv.worker.v1.Step.queries:type_name -> nearkv.worker.v1.Query
+	14, // 18: nearkv.worker.v1.Query.spans:type_name -> nearkv.worker.v1.Span
+	3,  // 19: nearkv.worker.v1.WorkerService.Lease:input_type -> nearkv.worker.v1.LeaseRequest
+	1,  // 20: nearkv.worker.v1.WorkerService.Heartbeat:input_type -> nearkv.worker.v1.HeartbeatRequest
+	4,  // 21: nearkv.worker.v1.WorkerService.Lease:output_type -> nearkv.worker.v1.LeaseResponse
+	2,  // 22: nearkv.worker.v1.WorkerService.Heartbeat:output_type -> nearkv.worker.v1.HeartbeatResponse
+	21, // [21:23] is the sub-list for method output_type
+	19, // [19:21] is the sub-list for method input_type
+	19, // [19:19] is the sub-list for extension type_name
+	19, // [19:19] is the sub-list for extension extendee
+	0,  // [0:19] is the sub-list for field type_name
 }
 
 func init() { file_nearkv_worker_v1_worker_proto_init() }
@@ -1684,6 +1840,7 @@ func file_nearkv_worker_v1_worker_proto_init() {
 		(*LeaseRequest_Attend)(nil),
 		(*LeaseRequest_ReadPages)(nil),
 		(*LeaseRequest_WritePages)(nil),
+		(*LeaseRequest_ReadWeights)(nil),
 	}
 	file_nearkv_worker_v1_worker_proto_msgTypes[3].OneofWrappers = []any{
 		(*LeaseResponse_Opened)(nil),
@@ -1692,6 +1849,7 @@ func file_nearkv_worker_v1_worker_proto_init() {
 		(*LeaseResponse_Attended)(nil),
 		(*LeaseResponse_PagesRead)(nil),
 		(*LeaseResponse_PagesWritten)(nil),
+		(*LeaseResponse_WeightsRead)(nil),
 	}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
@@ -1699,7 +1857,7 @@ func file_nearkv_worker_v1_worker_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_nearkv_worker_v1_worker_proto_rawDesc), len(file_nearkv_worker_v1_worker_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   20,
+			NumMessages:   22,
 			NumExtensions: 0,
 			NumServices:   1,
 		},
