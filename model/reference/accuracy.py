@@ -343,6 +343,7 @@ def main() -> None:
     parser.add_argument("--dtypes", nargs="+", help="default: float32 and auto; on cuda, only auto")
     parser.add_argument("--kv-cache-dtype", choices=KV_DTYPES, default="float16")
     parser.add_argument("--quantization", choices=["fp8"], help="quantise a 16-bit checkpoint at load")
+    parser.add_argument("--cpu-moe", action="store_true", help="run the experts on the host")
     parser.add_argument("--ratios", nargs="+", default=["0", "0.5", "1"])
     parser.add_argument("--workers", nargs="+", default=["1", "2"])
     parser.add_argument("--strategies", nargs="+", help="run these, with a tight device pool, instead of the ratios")
@@ -370,6 +371,7 @@ def main() -> None:
         flags += ["--strategy", strategy] if args.strategies else []
         flags += ["--kv-cache-dtype", args.kv_cache_dtype] if args.kv_cache_dtype != "float16" else []
         flags += ["--quantization", args.quantization] if args.quantization else []
+        flags += ["--cpu-moe"] if args.cpu_moe else []
         flags += ["--device-kv-tokens", pool] if pool else []
         with serve([args.nearkv, "serve", args.model, *flags]) as url:
             answers = sample_all(url, prompts, args.warm)
