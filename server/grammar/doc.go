@@ -16,7 +16,7 @@
 //     and one in another Notation once its names and strings have JSON's quotes.
 //   - There are no dead ends: whatever cannot be completed is left out of the
 //     program, so every live thread can reach the end.
-//   - A keyword that is not enforced is refused by name. LooseObjectSchema
+//   - A keyword that is not enforced is refused by name. Notation.LooseObject
 //     alone passes over it, and so lets in the instances that break it.
 //   - Equal views have equal masks, so the cache changes speed only.
 //   - Time and memory are bounded, whatever the schema: see limits.go.

@@ -2,7 +2,7 @@ package grammar
 
 import "testing"
 
-// Each schema is one that ObjectSchema refuses. What its loose rule generates must fit the part that can be enforced.
+// Each schema is one that JSON.Object refuses. What its loose rule generates must fit the part that can be enforced.
 func TestLooseSchemasKeepWhatCanBeEnforced(t *testing.T) {
 	property := func(schema string) string { return `{"properties": {"a": ` + schema + `}, "required": ["a"]}` }
 	tokens := make([][]byte, 256)
@@ -21,10 +21,10 @@ func TestLooseSchemasKeepWhatCanBeEnforced(t *testing.T) {
 		`{"patternProperties": {"^a": {"type": "null"}}, "additionalProperties": false, "required": ["a"]}`: property(`true`),
 		`{"type": "string"}`: `{"type": "object"}`,
 	} {
-		if _, err := ObjectSchema([]byte(schema)); err == nil {
+		if _, err := JSON.Object([]byte(schema)); err == nil {
 			t.Errorf("%s is not refused", schema)
 		}
-		g, err := vocabulary.Compile(LooseObjectSchema([]byte(schema)))
+		g, err := vocabulary.Compile(JSON.LooseObject([]byte(schema)))
 		if err != nil {
 			t.Fatal(err)
 		}

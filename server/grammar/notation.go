@@ -19,7 +19,7 @@ const (
 // GemmaQuote stands for Gemma 4's token <|"|>. No text has this byte.
 const GemmaQuote = "\xf8"
 
-// Object is ObjectSchema in a notation.
+// Object is Schema for the instances that are objects, in a notation. With no schema, or null, it matches any object.
 func (n Notation) Object(schema []byte) (Rule, error) {
 	if text := string(bytes.TrimSpace(schema)); text == "" || text == "null" {
 		return n.AnyObject(), nil
@@ -27,7 +27,8 @@ func (n Notation) Object(schema []byte) (Rule, error) {
 	return compileSchema(schema, typeObject, exact, n)
 }
 
-// LooseObject is LooseObjectSchema in a notation.
+// LooseObject is Object for a schema that only guides. It passes over each keyword that it cannot
+// enforce, and reads oneOf as anyOf. If the rest is still beyond the limits, or unsatisfiable, it matches any object.
 func (n Notation) LooseObject(schema []byte) Rule {
 	r, err := compileSchema(schema, typeObject, loose, n)
 	if err != nil {

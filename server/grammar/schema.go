@@ -11,14 +11,6 @@ import (
 // and its JSON pointer.
 func Schema(schema []byte) (Rule, error) { return compileSchema(schema, anyType, exact, JSON) }
 
-// ObjectSchema is Schema for the instances that are objects. With no schema,
-// or null, it matches any object.
-func ObjectSchema(schema []byte) (Rule, error) { return JSON.Object(schema) }
-
-// LooseObjectSchema is ObjectSchema for a schema that only guides. It passes over each keyword that it cannot
-// enforce, and reads oneOf as anyOf. If the rest is still beyond the limits, or unsatisfiable, it matches any object.
-func LooseObjectSchema(schema []byte) Rule { return JSON.LooseObject(schema) }
-
 // A strictness says what becomes of a keyword that cannot be enforced.
 type strictness uint8
 

@@ -133,15 +133,15 @@ func TestObjectSchema(t *testing.T) {
 		`{"properties":{"a":{"$ref":"#"}}}`:             `{"a":{}}`,
 		`{"anyOf":[{"const":{"a":1}},{"type":"null"}]}`: `{"a":1}`,
 	} {
-		r, err := ObjectSchema([]byte(schema))
+		r, err := JSON.Object([]byte(schema))
 		if err != nil {
 			t.Fatal(err)
 		}
 		if g := compile(t, testVocabulary(), r); !accepts(g, object) || accepts(g, "null") || accepts(g, "[]") {
-			t.Errorf("ObjectSchema(%s) must accept %s, and only objects", schema, object)
+			t.Errorf("JSON.Object(%s) must accept %s, and only objects", schema, object)
 		}
 	}
-	if _, err := ObjectSchema([]byte(`{"type":"string"}`)); err == nil || !strings.Contains(err.Error(), `by an object`) {
+	if _, err := JSON.Object([]byte(`{"type":"string"}`)); err == nil || !strings.Contains(err.Error(), `by an object`) {
 		t.Errorf("a schema without objects: %v", err)
 	}
 }

@@ -19,7 +19,7 @@ const (
 	afterName, afterValue = ">\n", "\n" + ParameterClose + "\n"
 )
 
-// Parameters is ObjectSchema for Qwen's XML. A string has no quotes, and any other value is JSON.
+// Parameters is Notation.Object for Qwen's XML. A string has no quotes, and any other value is JSON.
 // It leaves out the strings that hold ParameterClose, and those that Argument could take for another type.
 func Parameters(schema []byte) (Rule, error) {
 	if text := string(bytes.TrimSpace(schema)); text == "" || text == "null" {
@@ -28,7 +28,7 @@ func Parameters(schema []byte) (Rule, error) {
 	return compileParameters(schema, exact)
 }
 
-// LooseParameters is LooseObjectSchema for Qwen's XML.
+// LooseParameters is Notation.LooseObject for Qwen's XML.
 func LooseParameters(schema []byte) Rule {
 	r, err := compileParameters(schema, loose)
 	if err != nil {
