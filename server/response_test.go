@@ -77,7 +77,7 @@ func TestModelWithoutTokenizer(t *testing.T) {
 }
 
 func TestCompletionsOutliveTheTemplate(t *testing.T) {
-	for template, cause := range map[string]string{"": "has no chat template", "{% for %}": "chat_template.jinja"} {
+	for template, cause := range map[string]string{"": "has no chat template: start the server with --chat-template", "{% for %}": "chat_template.jinja"} {
 		logCore, logs := observer.New(zap.InfoLevel)
 		h := serve(t, fake.New(t, template, fake.Say("y")), Config{Log: zap.New(logCore)})
 		h.post(completionsPath, `{"prompt": "x"}`).wantOK(t, `"text":"y"`)

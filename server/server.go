@@ -101,7 +101,7 @@ func (s *Server) describe(model *core.Model) {
 	case !model.HasTokenizer():
 		s.log.Info("the model has no tokenizer.json: prompts and answers are token ids")
 	case errors.Is(err, chat.ErrNoTemplate):
-		s.log.Info("the model has no chat template: serving completions only")
+		s.log.Info("the model has no chat template: serving completions only; --chat-template gives it one")
 	case err != nil:
 		s.log.Warn("the chat template did not load: serving completions only", zap.Error(err))
 	default:

@@ -62,6 +62,19 @@ func TestWithoutWeights(t *testing.T) {
 	wantError(t, id, withWeights, "lacks model.safetensors")
 }
 
+func TestTekkenIsFetchedOnlyInPlaceOfTheTokenizer(t *testing.T) {
+	model := smallModel()
+	model["tekken.json"] = `{"config": {}}`
+	h := newHub(t, model)
+	wantModel(t, withWeights, smallModel())
+	if asked := h.seen("HEAD tekken.json"); len(asked) > 0 {
+		t.Errorf("beside tokenizer.json, got %q", asked)
+	}
+	delete(model, "tokenizer.json")
+	newHub(t, model)
+	wantModel(t, withWeights, model)
+}
+
 func TestShards(t *testing.T) {
 	model := shardedModel("a.safetensors", "b #2?.safetensors", "sub/c.safetensors")
 	h := newHub(t, model)

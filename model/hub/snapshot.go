@@ -23,20 +23,20 @@ const (
 	weightsFile = "model.safetensors"
 	indexFile   = "model.safetensors.index.json"
 
+	tokenizerFile = "tokenizer.json"
+	tekkenFile    = "tekken.json" // Mistral's, which is read only in its place
+
 	maxIndexBytes = 256 << 20
 )
 
-// optionalFiles are all that nearkv reads beside the configuration and the weights.
+// optionalFiles are what nearkv usually reads beside the configuration and the weights.
 var optionalFiles = []string{
-	"generation_config.json", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json",
+	"generation_config.json", tokenizerFile, "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json",
 	"chat_template.jinja", "additional_chat_templates/tool_use.jinja",
 }
 
-// quantisationFiles are optional too. Few models have one, so a cache that knows nothing of them is not worth a warning.
+// quantisationFiles are optional too, as are wrapper.ProcessorFiles. Few models have one, so a cache that knows nothing of them is not worth a warning.
 var quantisationFiles = []string{"hf_quant_config.json", "quantize_config.json", "quant_config.json"}
-
-// processorFiles are likewise. A model that also takes images may keep its chat template in one.
-var processorFiles = []string{"chat_template.json", "processor_config.json"}
 
 // unusableError is the verdict of Options.Check.
 type unusableError struct{ error }
@@ -55,12 +55,17 @@ func (r *repo) update(ctx context.Context) (dir string, err error) {
 		}
 		commit = config.commit
 	}
-	absent, err := r.fetch(ctx, commit, "config and tokenizer", slices.Concat([]string{configFile}, optionalFiles, quantisationFiles, processorFiles))
+	absent, err := r.fetch(ctx, commit, "config and tokenizer", slices.Concat([]string{configFile}, optionalFiles, quantisationFiles, wrapper.ProcessorFiles))
 	if err != nil {
 		return "", err
 	}
 	if slices.Contains(absent, configFile) {
 		return "", fmt.Errorf("%s names commit %s but does not serve it: check HF_ENDPOINT", r.endpoint.Redacted(), commit)
+	}
+	if slices.Contains(absent, tokenizerFile) {
+		if _, err := r.fetch(ctx, commit, "tokenizer", []string{tekkenFile}); err != nil {
+			return "", err
+		}
 	}
 	if r.weights && r.check != nil {
 		if err := r.check(r.cache.snapshot(commit)); err != nil {

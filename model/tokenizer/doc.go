@@ -1,6 +1,7 @@
 // Package tokenizer turns text into token ids and back, as transformers'
 // AutoTokenizer does for a model's folder. It covers the byte-level and SentencePiece-style
-// BPE of Llama, SmolLM2, Mistral, Qwen, Gemma, gpt-oss and GPT-2. For a GGUF file, llama.cpp takes AutoTokenizer's place.
+// BPE of Llama, SmolLM2, Mistral, Qwen, Gemma, gpt-oss and GPT-2. For a GGUF file, llama.cpp takes AutoTokenizer's place,
+// and for a folder with only tekken.json, mistral-common does.
 //
 // Text passes through added tokens, the normalizer, normalized added tokens,
 // the pre-tokenizers, BPE and the post-processor, in that order.

@@ -84,9 +84,7 @@ func (f *file) describeByteLevel(v *gguf.Vocabulary) {
 	if v.Digits {
 		steps = append(steps, component{Type: "Digits", IndividualDigits: true})
 	}
-	split := component{Type: "Split", Behavior: "Isolated"}
-	split.Pattern.Regex = ggufRegexes[v.Pattern]
-	steps = append(steps, split, component{Type: "ByteLevel", AddPrefixSpace: new(false), UseRegex: new(false)})
+	steps = append(steps, splitIntoBytes(ggufRegexes[v.Pattern])...)
 	f.PreTokenizer, f.Decoder = &component{Type: "Sequence", Pretokenizers: steps}, &component{Type: "ByteLevel"}
 	f.Model.IgnoreMerges = v.WholeWords
 	f.takeMerges(v)

@@ -9,6 +9,11 @@ import (
 	"github.com/nearkv/nearkv/model/gguf"
 )
 
+const (
+	tokenizerFile = "tokenizer.json"
+	tekkenFile    = "tekken.json" // Mistral's own format, which is read only in its place
+)
+
 // file is tokenizer.json.
 type file struct {
 	AddedTokens   []addedToken `json:"added_tokens"`
@@ -62,6 +67,13 @@ func (c *component) steps() []component {
 	return all
 }
 
+// splitIntoBytes returns the pre-tokenizers that cut a text into a pattern's matches, for byte-level BPE.
+func splitIntoBytes(regex string) []component {
+	split := component{Type: "Split", Behavior: "Isolated"}
+	split.Pattern.Regex = regex
+	return []component{split, {Type: "ByteLevel", AddPrefixSpace: new(false), UseRegex: new(false)}}
+}
+
 // orTrue reads a setting that is on unless the file says otherwise.
 func orTrue(b *bool) bool { return b == nil || *b }
 
@@ -71,11 +83,14 @@ func unsupported(format string, args ...any) error {
 }
 
 // Load reads dir/tokenizer.json and the settings beside it, as transformers'
-// AutoTokenizer does. The error matches fs.ErrNotExist if there is no tokenizer.json.
+// AutoTokenizer does, or else dir/tekken.json. The error matches fs.ErrNotExist if there is neither.
 // In place of a folder, it takes a GGUF file.
 func Load(dir string) (*Tokenizer, error) {
 	if gguf.Is(dir) {
 		return loadGGUF(dir)
+	}
+	if IsTekken(dir) {
+		return loadTekken(dir)
 	}
 	f, err := readFile(dir)
 	if err != nil {
@@ -83,14 +98,14 @@ func Load(dir string) (*Tokenizer, error) {
 	}
 	t, err := f.build()
 	if err != nil {
-		return nil, fmt.Errorf("%s: %w", filepath.Join(dir, "tokenizer.json"), err)
+		return nil, fmt.Errorf("%s: %w", filepath.Join(dir, tokenizerFile), err)
 	}
 	return t, nil
 }
 
 // readFile returns tokenizer.json with the settings applied.
 func readFile(dir string) (*file, error) {
-	path := filepath.Join(dir, "tokenizer.json")
+	path := filepath.Join(dir, tokenizerFile)
 	var f file
 	err := decodeFile(path, &f)
 	// A Unigram vocabulary fails to parse, and its type is the better message.

@@ -164,6 +164,9 @@ func hasToken(tokens []addedToken, name string) bool {
 // EOS returns the id of the tokenizer's eos_token, or none if a model's folder
 // names none. It is quicker than Load, and takes tokenizers that Load refuses.
 func EOS(dir string) ([]step.Token, error) {
+	if IsTekken(dir) {
+		return tekkenEOS(dir)
+	}
 	s, err := readSettings(dir)
 	if err != nil {
 		return nil, err
@@ -173,7 +176,7 @@ func EOS(dir string) ([]step.Token, error) {
 		PreTokenizer *component   `json:"pre_tokenizer"`
 		Model        struct{ Vocab json.RawMessage }
 	}
-	if err := decodeFile(filepath.Join(dir, "tokenizer.json"), &f); err != nil && !errors.Is(err, fs.ErrNotExist) {
+	if err := decodeFile(filepath.Join(dir, tokenizerFile), &f); err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return nil, err
 	}
 	c := s.class(f.PreTokenizer)

@@ -110,15 +110,17 @@ func TestLoadFindsTemplateAndTokens(t *testing.T) {
 	utf16, _ := unicode.UTF16(unicode.LittleEndian, unicode.UseBOM).NewEncoder().String("{% if 1 %}\r\né{% endif %}\r\n")
 	const both, tokenMap = "{{ bos_token }}{{ eos_token }}", `{"bos_token": "m", "eos_token": {"content": "n"}}`
 	for want, content := range map[string]files{
-		"file":   {jinjaFile: "file", configFile: `{"chat_template": "config"}`},
-		"config": {configFile: `{"chat_template": "config"}`},
-		"named":  {configFile: `{"chat_template": [{"name": "rag", "template": "x"}, {"name": "default", "template": "named"}]}`},
-		"ab":     {jinjaFile: both, configFile: `{"bos_token": "a", "eos_token": {"__type": "AddedToken", "content": "b"}}`},
-		"b":      {jinjaFile: both, configFile: `{"bos_token": null, "eos_token": "b"}`},
-		"mn":     {jinjaFile: both, mapFile: tokenMap, configFile: `{"bos_token": "a"}`},
-		"an":     {jinjaFile: both, mapFile: tokenMap, configFile: `{"bos_token": "a", "added_tokens_decoder": {}}`},
-		"bom":    {jinjaFile: "\ufeff{{ bos_token }}", configFile: "\ufeff" + `{"bos_token": "bom"}`},
-		"é":      {jinjaFile: utf16},
+		"file":    {jinjaFile: "file", configFile: `{"chat_template": "config"}`},
+		"config":  {configFile: `{"chat_template": "config"}`},
+		"named":   {configFile: `{"chat_template": [{"name": "rag", "template": "x"}, {"name": "default", "template": "named"}]}`},
+		"ab":      {jinjaFile: both, configFile: `{"bos_token": "a", "eos_token": {"__type": "AddedToken", "content": "b"}}`},
+		"b":       {jinjaFile: both, configFile: `{"bos_token": null, "eos_token": "b"}`},
+		"mn":      {jinjaFile: both, mapFile: tokenMap, configFile: `{"bos_token": "a"}`},
+		"an":      {jinjaFile: both, mapFile: tokenMap, configFile: `{"bos_token": "a", "added_tokens_decoder": {}}`},
+		"<s></s>": {jinjaFile: both, "tekken.json": "{}"},
+		"a</s>":   {jinjaFile: both, "tekken.json": "{}", configFile: `{"bos_token": "a"}`},
+		"bom":     {jinjaFile: "\ufeff{{ bos_token }}", configFile: "\ufeff" + `{"bos_token": "bom"}`},
+		"é":       {jinjaFile: utf16},
 
 		"Jan 1: 07 Mar 2031, 7/3 16:05 100%": {jinjaFile: `{{ strftime_now("Jan 1: %d %b %Y, %-d/%-m %H:%M 100%%") }}`},
 	} {

@@ -13,6 +13,7 @@ import (
 	"github.com/ardanlabs/jinja"
 
 	"github.com/nearkv/nearkv/model/tokenizer"
+	"github.com/nearkv/nearkv/server/answer"
 )
 
 // Message is one turn of a conversation. Fields after Content are optional.
@@ -67,7 +68,7 @@ func (p *program) variables(c *Conversation) (map[string]jinja.Value, error) {
 		if err != nil {
 			return nil, fmt.Errorf("tools[%d] %w", i, err)
 		}
-		if p.harmony {
+		if p.format == answer.Harmony {
 			describe(tools[i])
 		}
 		vars["tools"] = jinja.NewList(tools)
@@ -76,7 +77,7 @@ func (p *program) variables(c *Conversation) (map[string]jinja.Value, error) {
 		return nil, err
 	}
 	err = setVariables(vars, "chat_template_kwargs", c.Variables, tokenizer.Escape)
-	if err == nil && p.harmony {
+	if err == nil && p.format == answer.Harmony {
 		err = fitEffort(vars)
 	}
 	return vars, err
@@ -119,14 +120,14 @@ func (p *program) messages(c *Conversation) (jinja.Value, error) {
 		m.index = i
 		marked[i] = p.markMessage(m)
 	}
-	if p.shortIDs && !strings.Contains(p.source, "tool_call_id") && !c.ContinueFinal {
+	if p.format == answer.Mistral && !strings.Contains(p.source, "tool_call_id") && !c.ContinueFinal {
 		orderResults(marked)
 	}
-	if p.harmony {
+	if p.format == answer.Harmony {
 		marked = p.fitHarmony(marked)
 	}
 	var err error
-	if p.gemma4 {
+	if p.format == answer.Gemma4 {
 		marked, err = p.fitGemma4(marked)
 	}
 	if err != nil {
@@ -254,7 +255,7 @@ var mistralID = regexp.MustCompile(`^[0-9A-Za-z]{9}$`)
 // and digits, a hash of it. The same id must give the same prompt on every
 // turn, or the prefix cache would miss.
 func (p *program) callID(id string) string {
-	if id == "" || !p.shortIDs || mistralID.MatchString(id) {
+	if id == "" || p.format != answer.Mistral || mistralID.MatchString(id) {
 		return id
 	}
 	const alphabet = "0123456789ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz"

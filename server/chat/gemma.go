@@ -5,11 +5,6 @@ import (
 	"strings"
 )
 
-// isGemma4 reports whether a template is Gemma 4's.
-func isGemma4(source string) bool {
-	return strings.Contains(source, "<|tool_call>") && strings.Contains(source, `<|"|>`)
-}
-
 // fitGemma4 keeps what the model said before a call in its place. Left alone, the template shows it after the
 // call's result, and ends the turn there. Only its newer revisions can join two messages in one turn.
 func (p *program) fitGemma4(messages []Message) (out []Message, err error) {

@@ -10,6 +10,7 @@ import (
 
 	"github.com/nearkv/nearkv/internal/step"
 	"github.com/nearkv/nearkv/model/tokenizer"
+	"github.com/nearkv/nearkv/server/answer"
 )
 
 var (
@@ -66,7 +67,7 @@ func (p *program) marked(controls []tokenizer.Added) (*program, error) {
 	marker := tokenizer.NewMarker(controls)
 	inAnswers := slices.DeleteFunc(slices.Clone(controls), func(a tokenizer.Added) bool {
 		// In Harmony and for Gemma 4, a token's name in an answer was never the token.
-		return p.harmony || p.gemma4 || !answerPart.MatchString(a.Name) || resultPart.MatchString(a.Name)
+		return p.format == answer.Harmony || p.format == answer.Gemma4 || !answerPart.MatchString(a.Name) || resultPart.MatchString(a.Name)
 	})
 	inSystem := slices.DeleteFunc(slices.Clone(controls), func(a tokenizer.Added) bool { return !thinkBrackets.MatchString(a.Name) })
 	var closings []string

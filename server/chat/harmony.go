@@ -2,17 +2,11 @@ package chat
 
 import (
 	"fmt"
-	"strings"
 
 	"github.com/ardanlabs/jinja"
 
 	"github.com/nearkv/nearkv/model/tokenizer"
 )
-
-// isHarmony reports whether a template is gpt-oss's.
-func isHarmony(source string) bool {
-	return strings.Contains(source, "<|start|>") && strings.Contains(source, "<|channel|>") && strings.Contains(source, "<|message|>")
-}
 
 // fitHarmony rewrites marked messages so that gpt-oss's template shows them all. Left alone, it drops every system
 // message but the first and every call but a message's first, and names each result after the latest call.

@@ -10,6 +10,7 @@ import (
 	"path/filepath"
 	"regexp"
 	"slices"
+	"strconv"
 	"strings"
 
 	"github.com/ardanlabs/jinja"
@@ -19,6 +20,8 @@ import (
 
 	"github.com/nearkv/nearkv/model/gguf"
 	"github.com/nearkv/nearkv/model/tokenizer"
+	"github.com/nearkv/nearkv/model/wrapper"
+	"github.com/nearkv/nearkv/server/answer"
 )
 
 // ErrNoTemplate means that the model has no chat template, as is usual for a base model.
@@ -31,9 +34,6 @@ const (
 	configFile  = "tokenizer_config.json"
 	mapFile     = "special_tokens_map.json"
 )
-
-// processorFiles may have the template of a model that also takes images.
-var processorFiles = []string{"chat_template.json", "processor_config.json"}
 
 // settings is the top level of a JSON file.
 type settings map[string]json.RawMessage
@@ -87,9 +87,8 @@ var thinkingChunk = regexp.MustCompile(`type\W*==\s*['"]thinking['"]`)
 
 // compile takes mark, which turns the source's text and strings into marked text.
 func compile(text string, mark func(string) string) (*program, error) {
-	p := &program{source: text, shortIDs: strings.Contains(text, "[TOOL_CALLS]")}
+	p := &program{source: text, format: answer.Detect(text).Format}
 	p.markOwn, p.markAnswer, p.markSystem = tokenizer.Escape, tokenizer.Escape, tokenizer.Escape
-	p.harmony, p.gemma4 = isHarmony(text), isGemma4(text)
 	p.chunks = strings.Contains(text, "[THINK]") && thinkingChunk.MatchString(text) && !strings.Contains(text, "reasoning_content")
 	adapted, names, err := adapt(text, func(literal string) string {
 		p.literals = append(p.literals, literal)
@@ -171,7 +170,7 @@ func findSources(dir string, config settings) (plain, withTools source, err erro
 
 // findInSettings looks in tokenizer_config.json, which is config, and then in the processor's files.
 func findInSettings(dir string, config settings) (plain, withTools source, err error) {
-	for _, name := range append([]string{configFile}, processorFiles...) {
+	for _, name := range append([]string{configFile}, wrapper.ProcessorFiles...) {
 		plain.origin = filepath.Join(dir, name)
 		withTools.origin = plain.origin
 		if name != configFile {
@@ -201,16 +200,26 @@ func readText(path string) (string, error) {
 
 // readConfig returns a folder's tokenizer_config.json, or what a GGUF file has in its place.
 func readConfig(dir string) (settings, error) {
-	if !gguf.Is(dir) {
-		return readSettings(filepath.Join(dir, configFile))
+	if gguf.Is(dir) {
+		return readGGUFConfig(dir)
 	}
-	h, err := gguf.ReadFile(dir)
+	config, err := readSettings(filepath.Join(dir, configFile))
+	if !tokenizer.IsTekken(dir) {
+		return config, err
+	}
+	all := settings{"bos_token": []byte(strconv.Quote(tokenizer.TekkenBOS)), "eos_token": []byte(strconv.Quote(tokenizer.TekkenEOS))}
+	maps.Copy(all, config)
+	return all, err
+}
+
+func readGGUFConfig(path string) (settings, error) {
+	h, err := gguf.ReadFile(path)
 	if err != nil {
 		return nil, err
 	}
 	config, err := h.TokenizerConfig()
 	if err != nil {
-		return nil, fmt.Errorf("%s: %w", dir, err)
+		return nil, fmt.Errorf("%s: %w", path, err)
 	}
 	return config.JSON(), nil
 }

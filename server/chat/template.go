@@ -10,6 +10,7 @@ import (
 	"github.com/ardanlabs/jinja"
 
 	"github.com/nearkv/nearkv/model/tokenizer"
+	"github.com/nearkv/nearkv/server/answer"
 )
 
 // Template is a model's chat template. It is safe for concurrent use.
@@ -23,12 +24,10 @@ type program struct {
 	compiled *jinja.Template
 	names    map[string]bool // the words in its tags, and tool_calls if it is a key in quotes
 	specials map[string]jinja.Value
-	shortIDs bool     // it is Mistral's: see callID
-	harmony  bool     // it is gpt-oss's: see fitHarmony
-	gemma4   bool     // it is Gemma 4's: see fitGemma4
-	chunks   bool     // it takes reasoning only as a part of the content, as Ministral 3's does
-	literals []string // its text and its strings
-	defaults []byte   // a JSON object of variables, or nil
+	format   answer.Format // the calls that it teaches: see callID, fitHarmony and fitGemma4
+	chunks   bool          // it takes reasoning only as a part of the content, as Ministral 3's does
+	literals []string      // its text and its strings
+	defaults []byte        // a JSON object of variables, or nil
 
 	// These turn plain text into marked text: the operator's, an assistant's, and a system message's.
 	markOwn, markAnswer, markSystem func(string) string
@@ -79,7 +78,7 @@ func (p *program) render(c *Conversation, now time.Time) (string, error) {
 	if c.ContinueFinal {
 		return cutAtMark(text, p.markMessage(c.Messages[len(c.Messages)-1]).Content)
 	}
-	if p.gemma4 && !c.NoGenerationPrompt {
+	if p.format == answer.Gemma4 && !c.NoGenerationPrompt {
 		return p.reopenGemma4(text), nil
 	}
 	return text, nil

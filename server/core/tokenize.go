@@ -134,7 +134,7 @@ func (m *Model) checkChat() error {
 	case m.tokenizer == nil:
 		return m.needsTokenizer("chat", "ask for a completion of token ids")
 	case errors.Is(m.templateErr, chat.ErrNoTemplate):
-		return invalid("%s has no chat template: ask for a completion of a raw prompt", m.Info.Name)
+		return invalid("%s has no chat template: start the server with --chat-template, or ask for a completion of a raw prompt", m.Info.Name)
 	case m.templateErr != nil:
 		return invalid("the chat template of %s did not load (%v): repair it, or ask for a completion of a raw prompt",
 			m.Info.Name, m.templateErr)
