@@ -15,13 +15,14 @@ type Grid struct {
 type Config struct {
 	Grid
 	Context      int    // tokens in each sequence
+	Positions    []int  // query rows of each sequence, as in verifying a draft
 	KVBytes      int64  // the least that one pass reads
 	KVCacheDType string // an 8-bit format is measured beside fp16
 }
 
 // DefaultConfig reads far more KV in a pass than a CPU's caches hold.
 func DefaultConfig() Config {
-	return Config{Grid: Grid{Groups: []int{1, 4, 8}, HeadDims: []int{64, 128}, KVHeads: 8, DType: "bfloat16", Rounds: 9}, Context: 2048, KVBytes: 1 << 30}
+	return Config{Grid: Grid{Groups: []int{1, 4, 8}, HeadDims: []int{64, 128}, KVHeads: 8, DType: "bfloat16", Rounds: 9}, Context: 2048, Positions: []int{1}, KVBytes: 1 << 30}
 }
 
 // SharedConfig configures `nearkv bench kernel shared`.

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"encoding/json"
 	"errors"
+	"math"
 	"strings"
 	"testing"
 )
@@ -42,6 +43,28 @@ func TestKernelReportsEveryRow(t *testing.T) {
 	cfg.Threads = []int{1 << 20}
 	if err := Run(t.Context(), cfg, &out); err == nil || !strings.Contains(err.Error(), "--threads") {
 		t.Errorf("more threads than cores gave %v", err)
+	}
+}
+
+func TestKernelComparesPositionsWithOne(t *testing.T) {
+	cfg := DefaultConfig()
+	cfg.KVBytes, cfg.Context, cfg.Threads, cfg.Rounds, cfg.JSON = 1<<20, 100, []int{1}, 1, true
+	cfg.Groups, cfg.HeadDims, cfg.Positions = []int{4}, []int{64}, []int{1, 5}
+	var out bytes.Buffer
+	var rows []Row
+	if err := errors.Join(Run(t.Context(), cfg, &out), json.Unmarshal(out.Bytes(), &rows)); err != nil {
+		t.Fatal(err)
+	}
+	for i, seen := range []float64{1, 4.9} { // the five rows see 96 to 100 tokens
+		row := rows[i]
+		operations := 1e9 * row.Rate / row.TokenRate
+		if row.Positions != cfg.Positions[i] || (row.OverOne == 1) != (i == 0) || !(math.Abs(operations-seen*4*32*64) < 1) {
+			t.Errorf("%v operations for each token: %+v", operations, row)
+		}
+	}
+	cfg.Context = 4
+	if err := Run(t.Context(), cfg, &out); err == nil || !strings.Contains(err.Error(), "--positions") {
+		t.Errorf("more positions than tokens gave %v", err)
 	}
 }
 

@@ -142,7 +142,7 @@ func (r *rig) attention(shape *step.Shape, arena *kvstore.Arena, queries []step.
 	layers := arena.Layout().Layers()
 	runner := attend.NewRunner(r.set, step.Uniform(*shape, layers), arena, r.Threads)
 	runner.Plan(queries)
-	out = step.Packed(make([]float32, len(queries)*shape.PartialCols()), shape.PartialCols())
+	out = step.Packed(make([]float32, len(qkv.Data)/shape.QKVCols()*shape.PartialCols()), shape.PartialCols())
 	return func() {
 		for layer := range layers {
 			for _, phase := range []attend.Phase{attend.Attend, attend.Merge} {

@@ -17,6 +17,7 @@ const (
 	readTaskElems = 1 << 20
 	maxSequences  = 1 << 16
 	maxContext    = 1 << 20
+	maxPositions  = 64
 )
 
 // readDistances are the prefetch distances, in bytes, that the plain read tries. The fastest counts.
@@ -25,7 +26,10 @@ var readDistances = [...]int{0, 768, 4 << 10}
 // Row is one measurement. Rates are medians over the rounds, in 10^9 bytes or operations a second.
 type Row struct {
 	Setting
-	Context  int     `json:"context_tokens"`
+	Context   int `json:"context_tokens"`
+	Positions int `json:"positions"`
+	// OverOne is a pass's time over that of a pass with one position, from the same rounds.
+	OverOne  float64 `json:"time_over_one_position"`
 	KVBytes  int64   `json:"kv_bytes"`
 	KVRate   float64 `json:"kv_gb_per_s"`
 	ReadRate float64 `json:"read_gb_per_s"`
@@ -40,7 +44,11 @@ type Row struct {
 // measureRows measures every row of a configuration, and reports each as it ends.
 func measureRows(ctx context.Context, cfg Config, report func(Row) error) error {
 	g, err := newGrid(cfg.Grid)
-	if err := errors.Join(err, within("--context", maxContext, cfg.Context), checkKVBytes(cfg.KVBytes)); err != nil {
+	err = errors.Join(err, within("--context", maxContext, cfg.Context), checkKVBytes(cfg.KVBytes))
+	if err == nil {
+		err = within("--positions", min(maxPositions, cfg.Context), cfg.Positions...)
+	}
+	if err != nil {
 		return err
 	}
 	for _, headDim := range cfg.HeadDims {
@@ -96,11 +104,21 @@ func (g *grid) runHeadDim(ctx context.Context, cfg Config, headDim int, report f
 	}
 	return g.each(headDim, func(r *rig) error {
 		shape.Heads = r.Group * r.KVHeads
-		row, err := b.measure(ctx, r, randomRows(rng, sequences, shape.QKVCols()))
-		if err != nil {
-			return err
+		for _, positions := range cfg.Positions {
+			// The rows, and the outputs of two passes.
+			err := fits(12*int64(sequences*positions)*int64(shape.QKVCols()), "--positions or --kv-memory")
+			if err != nil {
+				return err
+			}
+			row, err := b.measure(ctx, r, positions, randomRows(rng, sequences*positions, shape.QKVCols()))
+			if err == nil {
+				err = report(row)
+			}
+			if err != nil {
+				return err
+			}
 		}
-		return report(row)
+		return nil
 	})
 }
 
@@ -112,17 +130,21 @@ type bench struct {
 	queries []step.Query
 }
 
-func (b *bench) measure(ctx context.Context, r *rig, qkv step.Rows) (Row, error) {
-	tokens := len(b.queries) * b.context
-	row := Row{Setting: r.Setting, Context: b.context, KVBytes: int64(tokens) * tokenBytes(b.shape)}
-	own, out := r.attention(b.shape, b.arena, b.queries, qkv)
-	peak, done := r.multiplyAdds(operations(b.shape, tokens))
-	float16 := func() {}
+func (b *bench) measure(ctx context.Context, r *rig, positions int, qkv step.Rows) (Row, error) {
+	tokens, queries := len(b.queries)*b.context, lastRows(b.queries, positions)
+	row := Row{Setting: r.Setting, Context: b.context, Positions: positions, OverOne: 1, KVBytes: int64(tokens) * tokenBytes(b.shape)}
+	own, out := r.attention(b.shape, b.arena, queries, qkv)
+	work := operations(b.shape, positions*tokens-len(queries)*positions*(positions-1)/2) // no row sees a later one
+	peak, done := r.multiplyAdds(work)
+	float16, one := func() {}, func() {}
+	if positions > 1 {
+		one, _ = r.attention(b.shape, b.arena, b.queries, qkv)
+	}
 	if shape := b.shape.As(step.KVFloat16); b.float16 != nil {
-		float16, _ = r.attention(shape, b.float16, b.queries, qkv)
+		float16, _ = r.attention(shape, b.float16, queries, qkv)
 		row.KVDType, row.Float16KVBytes = b.shape.Format.String(), int64(tokens)*tokenBytes(shape)
 	}
-	passes, memory := []func(){own, peak, float16}, host.View[float32](b.arena.Layer(0))[:row.KVBytes/4]
+	passes, memory := []func(){own, peak, float16, one}, host.View[float32](b.arena.Layer(0))[:row.KVBytes/4]
 	for _, distance := range readDistances {
 		passes = append(passes, func() {
 			r.team.Submit(func(task, _ int) {
@@ -134,22 +156,35 @@ func (b *bench) measure(ctx context.Context, r *rig, qkv step.Rows) (Row, error)
 	if err != nil {
 		return row, err
 	}
-	row.KVRate, row.ReadRate = giga(row.KVBytes, seconds[0]), giga(row.KVBytes, slices.Min(seconds[3:]))
-	row.Rate, row.PeakRate = giga(operations(b.shape, tokens), seconds[0]), giga(done.Load(), seconds[1])
+	row.KVRate, row.ReadRate = giga(row.KVBytes, seconds[0]), giga(row.KVBytes, slices.Min(seconds[4:]))
+	row.Rate, row.PeakRate = giga(work, seconds[0]), giga(done.Load(), seconds[1])
 	row.TokenRate = float64(tokens) / seconds[0]
 	if b.float16 != nil {
 		row.Float16TokenRate = float64(tokens) / seconds[2]
 	}
-
-	return row, b.check(r, out, qkv)
+	if positions > 1 {
+		row.OverOne = seconds[0] / seconds[3]
+	}
+	return row, b.check(r, queries, out, qkv)
 }
 
-// check recomputes one KV head of each sequence, whole and without rounding: the last one's in plain Go.
-func (b *bench) check(r *rig, out, qkv step.Rows) error {
+// lastRows returns queries for the last so many positions of the sequences that some queries decode.
+func lastRows(decodes []step.Query, rows int) []step.Query {
+	queries := make([]step.Query, len(decodes))
+	for i, q := range decodes {
+		queries[i] = step.Query{Row: i * rows, Rows: rows, Position: q.Position + 1 - rows, Spans: q.Spans}
+	}
+	return queries
+}
+
+// check recomputes one KV head of one row of each sequence, whole and without rounding: the last one's in plain Go.
+func (b *bench) check(r *rig, queries []step.Query, out, qkv step.Rows) error {
 	exact := *b.shape
 	exact.BFloat16 = false
 	attention, want := r.set.NewAttention(&exact), make([]float32, exact.PartialCols())
-	for i, query := range b.queries {
+	for i, query := range queries {
+		row := i % query.Rows
+		query.Row, query.Rows, query.Position = query.Row+row, 1, query.Position+row
 		if i == len(b.queries)-1 {
 			attention = kernels.For(host.PlainGo).NewAttention(&exact)
 		}

@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"io"
+	"slices"
 
 	"github.com/nearkv/nearkv/bench/results"
 	"github.com/nearkv/nearkv/internal/host"
@@ -17,6 +18,10 @@ func Run(ctx context.Context, cfg Config, out io.Writer) error {
 			row.CPU, row.ISA, row.DType, host.FormatBytes(row.KVBytes), row.KVDType, row.Context)
 		lines = fmt.Sprintf("%9d  %5d  %7d  %14.1f  %9.1f  %16.0f%%  %14.0f%%",
 			row.HeadDim, row.Group, row.Threads, row.KVRate, row.ReadRate, 100*row.KVRate/row.ReadRate, 100*row.Rate/row.PeakRate)
+		if slices.Max(cfg.Positions) > 1 {
+			header += "  positions  time / one's"
+			lines += fmt.Sprintf("  %9d  %12.2f", row.Positions, row.OverOne)
+		}
 		if row.Float16TokenRate > 0 {
 			header += "  tokens held / fp16's  tokens a second / fp16's"
 			lines += fmt.Sprintf("  %20.2f  %24.2f", float64(row.Float16KVBytes)/float64(row.KVBytes), row.TokenRate/row.Float16TokenRate)

@@ -36,6 +36,7 @@ a loop in registers that does attention's number of multiply-adds in float32.`,
 	gridFlags(cmd, &cfg.Grid)
 	f := cmd.Flags()
 	f.IntVar(&cfg.Context, "context", cfg.Context, "tokens in each sequence")
+	f.IntSliceVar(&cfg.Positions, "positions", cfg.Positions, "query positions of each sequence, as in verifying a draft; passes with several alternate with passes with one")
 	f.Var(size{&cfg.KVBytes}, "kv-memory", kvMemoryUsage)
 	f.StringVar(&cfg.KVCacheDType, "kv-cache-dtype", "auto", "format of KV: auto (float16) or float16; or fp8 (fp8_e4m3), fp8_e5m2 or int8, whose passes alternate with float16's")
 	return cmd
