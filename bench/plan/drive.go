@@ -120,6 +120,7 @@ type stream struct {
 	index             int
 	sent, first, last time.Duration
 	tokens            int
+	midStep           bool // the next token comes in the same chunk as the last
 }
 
 func milliseconds(d time.Duration) float64 { return float64(d) / float64(time.Millisecond) }
@@ -130,10 +131,10 @@ func (s *stream) Emit(sample *step.Sample, _ bool) bool {
 	if s.tokens == 1 {
 		s.first = now
 		s.point.CachedTokens += int(sample.Cached)
-	} else {
+	} else if !s.midStep {
 		s.itl = append(s.itl, milliseconds(now-s.last))
 	}
-	s.last = now
+	s.last, s.midStep = now, sample.More
 	return false
 }
 

@@ -20,6 +20,8 @@ var ErrAlarm = errors.New("no token came before the alarm")
 type Stream struct {
 	// OnEnd, if not nil, gets each answer whole, once its last part has been read. Set it before the first is.
 	OnEnd func(Part)
+	// BySteps makes a part of all the tokens that one step gave, which are several if it accepted a draft.
+	BySteps bool
 
 	readers []*reader
 	wake    chan struct{}
@@ -54,8 +56,8 @@ func (s *Stream) Prompts() (prompts [][]step.Token) {
 	return prompts
 }
 
-// Next waits for one step's tokens of any answer, and returns them with the text that they release.
-// A step gives several only if it accepts a draft. Only an answer's last part can have no token.
+// Next waits for one token of any answer, or one step's, and returns it with the text that it
+// releases. Only an answer's last part can have no token.
 func (s *Stream) Next(ctx context.Context) (Part, error) { return s.next(ctx, false, nil) }
 
 // NextBefore is Next, but returns ErrAlarm if it is still waiting when alarm rings.
@@ -96,8 +98,10 @@ func (s *Stream) next(ctx context.Context, whole bool, alarm <-chan time.Time) (
 				return Part{}, out.err
 			case i > s.begun, !out.done && (whole || unread == 0):
 				continue
-			case !whole:
+			case !whole && s.BySteps:
 				unread = oneStep(out.tokens[r.tokens:])
+			case !whole:
+				unread = min(unread, 1)
 			}
 			part := r.take(&out, r.tokens+unread)
 			part.Index, s.begun = i, max(s.begun, i+1)

@@ -32,6 +32,7 @@ type Run struct {
 	Ended   chan struct{} // closed after Sink.Finish
 	Reason  step.Finish   // valid after Ended
 	Cached  int32         // a script sets it, for the first sample to report
+	Drafted int           // a script sets it, for each step to accept a draft of up to so many of Emit's tokens
 
 	emitted int
 	done    bool
@@ -139,7 +140,7 @@ func (r *Run) Steer() {
 // always 'A', 'B' and so on, at -1/32, -2/32 and so on. A token that the guide
 // does not allow fails the request.
 func (r *Run) Emit(ids ...step.Token) bool {
-	for _, id := range ids {
+	for i, id := range ids {
 		if r.Context.Err() != nil {
 			r.Finish(step.FinishCancelled, nil)
 		}
@@ -151,7 +152,7 @@ func (r *Run) Emit(ids ...step.Token) bool {
 			break
 		}
 		r.emitted++
-		r.sample.Token = id
+		r.sample.Token, r.sample.More = id, i%(r.Drafted+1) < r.Drafted && i+1 < len(ids)
 		if r.emitted == 1 {
 			r.sample.Cached = r.Cached
 		}

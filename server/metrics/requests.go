@@ -33,12 +33,12 @@ func newRequests(registry prometheus.Registerer, modelName string, maxModelLen i
 	finished := counters("vllm:request_success_total", "Accepted requests that have ended, by reason.", "finished_reason")
 	sources := counters("vllm:prompt_tokens_by_source_total", "Prompt tokens of ended requests, by where their KV came from.", "source")
 	gaps := factory.NewHistogramVec(prometheus.HistogramOpts{
-		Name: "nearkv_token_gap_seconds", Help: "Time between consecutive tokens, by whether the sequence has KV on a worker.", Buckets: gapSeconds,
+		Name: "nearkv_token_gap_seconds", Help: "Time between consecutive outputs, by whether the sequence has KV on a worker.", Buckets: gapSeconds,
 	}, []string{"place"})
 	tokens := requestTokens(maxModelLen)
 	return requests{
 		firstToken: histogram("vllm:time_to_first_token_seconds", firstTokenSeconds, "Time to a request's first token, with tokenizing and queueing."),
-		interToken: histogram("vllm:inter_token_latency_seconds", interTokenSeconds, "Time between consecutive tokens of a request."),
+		interToken: histogram("vllm:inter_token_latency_seconds", interTokenSeconds, "Time between a request's consecutive outputs: a token, or all that one step of speculation gave."),
 		deviceGaps: gaps.WithLabelValues("device"),
 		workerGaps: gaps.WithLabelValues("worker"),
 

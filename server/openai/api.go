@@ -109,6 +109,7 @@ func (a *API) sendChunks(ctx context.Context, w http.ResponseWriter, c *call) er
 		events.SendData(web.Marshal(out))
 	}
 	// A chunk would not do to keep the stream alive: load generators take it for a token.
+	c.output.BySteps = true // as in vLLM, so that load generators time the same gaps
 	err := events.Relay(ctx, c.output, func(part *core.Part) { send(c.response(*part), c.continuousUsage) }, events.SendBlank)
 	if err != nil {
 		events.SendData(web.Marshal(ErrorBody(a.Classify(err))))
