@@ -142,6 +142,8 @@ type Memory interface {
 	NewExperts(mixture Mixture) (Experts, error)
 	NewVector(values []float32) (Vector, error)
 	NewBuffer(rows, cols int, use Use) (Buffer, error)
+	// NewView returns some columns of a buffer of Values. Only Assign takes views, and NormValues those of buffers that are equally wide.
+	NewView(of Buffer, first, cols int) Buffer
 	// NewStaging returns host memory for Export, Add, Merge, ReadPages and WritePages.
 	NewStaging(elems int) ([]float32, error)
 	// Adopt makes the caller's memory usable as staging, until it is disowned or the device is closed.
@@ -173,6 +175,8 @@ type Queue interface {
 	Scale(rows Buffer, factor float32)
 	// SoftCap replaces every value by limit * tanh(value / limit).
 	SoftCap(rows Buffer, limit float32)
+	// Assign sets dst to src, which is as wide. If dst is an Operand, only MatMul may read it, and it holds up to 64 times the range of float16.
+	Assign(dst, src Buffer)
 	// Norm normalises each row.
 	Norm(dst, src Buffer, norm Norm)
 	// NormValues sets dst to the RMS norm of each row of another buffer, or adds that to dst. Unlike Norm, it writes Values.
@@ -184,7 +188,8 @@ type Queue interface {
 	// An expert that no row chose is not read. A row with a score that is not finite gets NaN, and leaves the other rows as they would be.
 	Mix(dst, src, scores Buffer, experts Experts)
 	// Store applies the norms and then the rotary embedding, if the layer has one, in place. It then appends the
-	// keys and values to the device's spans, as step.Query says. For a streamed batch, it only appends.
+	// keys and values to the device's spans, as step.Query says. For a streamed batch, it only appends. In a layer that
+	// stores no KV, it appends nothing, and the rows' keys and values may hold anything.
 	//
 	// With KVScales, it divides the keys and values in qkv by theirs before it appends, and multiplies
 	// each query by its keys'. Workers, Attend and Merge therefore need no scales. FP8 is rounded

@@ -33,7 +33,7 @@ func within(limit float64) func(a, b float32) bool {
 func TestGGUFGivesBackTheCheckpoint(t *testing.T) {
 	for name, limit := range map[string]float64{
 		"llama2": 0, "llama3": 0, "llama-bias": 0, "qwen2": 0, "qwen3": 0, "gpt2": 0, "smollm2": 0.02, "granite": 0, "granite-moe": 0.02, "mixtral": 0, "qwen3-moe": 0, "gpt-oss-mxfp4": 0,
-		"ministral3": 1e-7, "gemma3": 0, "gemma4": 0, "gemma4-moe": 0,
+		"ministral3": 1e-7, "gemma3": 0, "gemma4": 0, "gemma4-e": 0, "gemma4-moe": 0,
 	} {
 		t.Run(name, func(t *testing.T) {
 			want, wantWeights, err := load(t, testmodel.Named(t, name).Dir)
@@ -110,14 +110,14 @@ func TestGGUFTensorsMustFitTheKeys(t *testing.T) {
 	}
 }
 
-func TestGGUFOfAGemmaThatSharesKVIsRefusedByName(t *testing.T) {
-	data, err := os.ReadFile(converted("gemma4"))
+func TestGGUFOfAGemmaMustWidenOnlyTheLayersThatShareKV(t *testing.T) {
+	data, err := os.ReadFile(converted("gemma4-e"))
 	check(t, err)
 	const key = "shared_kv_layers\x04\x00\x00\x00"
 	dir := t.TempDir()
-	write(t, dir, "m.gguf", strings.Replace(string(data), key+"\x00", key+"\x01", 1))
+	write(t, dir, "m.gguf", strings.Replace(string(data), key+"\x03", key+"\x02", 1))
 	_, err = ReadConfig(filepath.Join(dir, "m.gguf"))
-	wantError(t, err, "gemma4.attention.shared_kv_layers is 1, which is not supported")
+	wantError(t, err, "gemma4.feed_forward_length is 40 in layer 3, which is not supported")
 }
 
 // Some downloaders, such as aria2, make a file of the full size first.

@@ -20,8 +20,8 @@ func WithKVFormat(config device.Config, format step.KVFormat, w *Weights) (devic
 	if format.Float8() == nil || !w.HasKVScales() {
 		return config, nil
 	}
-	for layer, tensors := range w.KVScales {
-		scales, err := tensors.Read(w.source, config.Layout.Shape(layer).KVHeads)
+	for layer := range w.KVScales {
+		scales, err := w.KVScales[config.Layout.Source(layer)].Read(w.source, config.Layout.Shape(layer).KVHeads)
 		if err != nil {
 			return device.Config{}, fmt.Errorf("--kv-cache-dtype %v cannot use the checkpoint's scales, so calibrate it again or drop the flag: %w", format, err)
 		}

@@ -35,7 +35,7 @@ func Describe(c *Config, dtype step.DType, maxRows, maxSampled int) (device.Conf
 		a.BFloat16 = dtype == step.BFloat16
 		shapes, config.Ropes = append(shapes, a.Shape), append(config.Ropes, a.Rope)
 	}
-	layout, err := step.NewLayout(shapes)
+	layout, err := step.NewLayoutWithReaders(shapes, c.Readers)
 	if err != nil {
 		return device.Config{}, fmt.Errorf("unsupported model shape: %w", err)
 	}

@@ -50,7 +50,7 @@ func readMix(o *checkpoint.Options) mix {
 var inLayer = regexp.MustCompile(`\.(\d+)\.(.*)`)
 
 func isHead(c *checkpoint.Config, t weights.Tensor) bool {
-	return t.Name == "lm_head.weight" || c.Tied && t.Rows == c.Vocab && !inLayer.MatchString(t.Name)
+	return t.Name == "lm_head.weight" || c.Tied && t.Rows == c.Vocab && t.Kind == weights.Table
 }
 
 // encoding says whether and how a matrix is quantised.
@@ -62,7 +62,9 @@ func (m mix) encoding(c *checkpoint.Config, t weights.Tensor) (quant.Encoding, b
 		module = match[2]
 	}
 	switch {
-	case isHead(c, t) && e != quant.Q8_0:
+	case strings.Contains(t.Name, "per_layer_model_projection"):
+		return e, false
+	case (isHead(c, t) || c.Tied && t.Kind == weights.LayerTable) && e != quant.Q8_0:
 		e = quant.Q6K
 	case c.Experts.Count == 8 && (module == "self_attn.k_proj.weight" || module == "self_attn.v_proj.weight"):
 		e = quant.Q8_0

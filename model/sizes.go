@@ -31,7 +31,8 @@ func StepBytes(c *Config, w *Weights, dtype step.DType, rows int) (bytes int64) 
 		switch {
 		case t.Kind == weights.Expert:
 			experts += size
-		case t.Layout != weights.Vector && (inLayer.MatchString(t.Name) || isHead(&c.Config, t.Tensor)):
+		case t.Layout == weights.Vector, t.Kind == weights.LayerTable:
+		case t.Kind != weights.Table || isHead(&c.Config, t.Tensor):
 			bytes += size
 		}
 	}
@@ -41,7 +42,7 @@ func StepBytes(c *Config, w *Weights, dtype step.DType, rows int) (bytes int64) 
 	return bytes
 }
 
-// Activity says how much of a model with experts a token uses, as in "3.35 of 30.5 billion parameters are active". It is "" for any other.
+// Activity says how much of a model with experts or per-layer embeddings a token uses, as in "3.35 of 30.5 billion parameters are active". It is "" for any other.
 func (w *Weights) Activity() string {
 	if w.IdleParameters == 0 {
 		return ""
@@ -52,7 +53,7 @@ func (w *Weights) Activity() string {
 // WorkingBytes estimates what a device needs beside the weights, of the given size, and the KV.
 func WorkingBytes(c *Config, rows, sequences int, weightBytes int64) int64 {
 	const reserveBytes = 512 << 20 // for graphs, the kernels that a library loads late, and scratch
-	rowCols, counted := 2*c.Hidden+c.scratchCols, map[[3]int]bool{}
+	rowCols, counted := 2*(c.Hidden+c.Layers*c.LayerInput)+c.scratchCols, map[[3]int]bool{}
 	for _, a := range c.Attention {
 		if widths := handOffWidths(&a.Shape); !counted[widths] {
 			counted[widths] = true

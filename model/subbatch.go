@@ -13,9 +13,10 @@ type SubBatch struct {
 	HandOff
 
 	model    *Model
-	index    int       // its batch index on the device
-	handOffs []HandOff // [layer]
-	joined   *SubBatch // whose rows follow the batch's own through the next stage, if any do
+	index    int             // its batch index on the device
+	handOffs []HandOff       // [layer]
+	inputs   *network.Sliced // as in network.Rows
+	joined   *SubBatch       // whose rows follow the batch's own through the next stage, if any do
 
 	runs, joinedRuns []step.Run // the batch's own, and those followed by the joined rows'
 }
@@ -31,6 +32,9 @@ func handOffWidths(s *step.Shape) [3]int { return [3]int{s.Heads, s.KVHeads, s.H
 
 func newSubBatch(m *Model, l *network.Loader, index, rows int) *SubBatch {
 	s := &SubBatch{model: m, index: index, Hidden: l.Buffer(rows, l.Config.Hidden, device.Residual)}
+	if c := l.Config; c.LayerInput > 0 {
+		s.inputs = l.Slice(l.Buffer(rows, c.Layers*c.LayerInput, device.Values), c.LayerInput)
+	}
 	byWidths := map[[3]int]HandOff{}
 	for layer := range m.Layout.Layers() {
 		shape := m.Layout.Shape(layer)
@@ -70,6 +74,9 @@ func (s *SubBatch) Begin(batch *step.Batch) {
 	s.runs = batch.Runs
 	s.model.queue.Begin(s.index, batch)
 	s.model.Embed(s.model.queue, s.Hidden)
+	if s.inputs != nil {
+		s.model.LayerInputs(s.model.queue, network.Rows{Hidden: s.Hidden, Inputs: s.inputs})
+	}
 }
 
 // Join adds another sub-batch's rows to this one for one stage, so that the weights are
@@ -84,6 +91,9 @@ func (s *SubBatch) Join(other *SubBatch, attended bool) {
 		s.joinedRuns = append(s.joinedRuns, run)
 	}
 	q.Copy(s.Hidden.Slice(own, n), other.Hidden)
+	if s.inputs != nil {
+		q.Copy(s.inputs.All.Slice(own, n), other.inputs.All.First(n))
+	}
 	if attended {
 		q.Copy(s.Attended.Slice(own, n), other.Attended)
 	}
@@ -100,7 +110,7 @@ func (s *SubBatch) Run(stage network.Stage) {
 		n, runs = own+other.Hidden.Rows, s.joinedRuns
 	}
 	for _, block := range stage.Blocks {
-		block(q, network.Rows{Hidden: s.Hidden.First(n), QKV: s.QKV.First(n), Attended: attended.First(n), Runs: runs})
+		block(q, network.Rows{Hidden: s.Hidden.First(n), QKV: s.QKV.First(n), Attended: attended.First(n), Runs: runs, Inputs: s.inputs})
 	}
 	if other != nil {
 		other.comeTo(stage.Attention)

@@ -117,6 +117,13 @@ func (d *Device) NewBuffer(rows, cols int, use device.Use) (device.Buffer, error
 	return device.Buffer{ID: len(d.buffers) - 1, Rows: rows}, err
 }
 
+// NewView implements device.Memory.
+func (d *Device) NewView(of device.Buffer, first, cols int) device.Buffer {
+	whole := d.buffers[of.ID]
+	d.buffers, d.narrow = append(d.buffers, step.Rows{Data: whole.Data[first:], Cols: cols, Stride: whole.Stride}), append(d.narrow, 0)
+	return device.Buffer{ID: len(d.buffers) - 1, Rows: of.Rows}
+}
+
 // widenBuffers makes the narrow buffers float32 once there are quantised weights, whose products read that.
 func (d *Device) widenBuffers() {
 	for id, cols := range d.narrow {

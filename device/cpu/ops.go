@@ -65,6 +65,14 @@ func (d *Device) seal(o *op, row int, result []float32) {
 	}
 }
 
+func assign(d *Device, o *op, from, to, thread int) {
+	for row := from; row < to; row++ {
+		dst := d.open(o, row, thread)
+		copy(dst, o.src.Row(row))
+		d.seal(o, row, dst)
+	}
+}
+
 func norm(d *Device, o *op, from, to, thread int) {
 	for row := from; row < to; row++ {
 		dst := d.open(o, row, thread)

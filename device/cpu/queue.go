@@ -103,6 +103,11 @@ func (d *Device) SoftCap(rows device.Buffer, limit float32) {
 	d.eachRow(op{run: softCap, dst: d.buffers[rows.ID], factor: limit}, rows.Rows)
 }
 
+// Assign implements device.Queue.
+func (d *Device) Assign(dst, src device.Buffer) {
+	d.eachRow(op{run: assign, dst: d.buffers[dst.ID], narrow: d.narrow[dst.ID], src: d.buffers[src.ID]}, dst.Rows)
+}
+
 // NormValues implements device.Queue.
 func (d *Device) NormValues(dst, src device.Buffer, weight device.Vector, add bool) {
 	o := op{run: norm, dst: d.buffers[dst.ID], src: d.buffers[src.ID], vectors: [3][]float32{d.vectors[weight]}}

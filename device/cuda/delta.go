@@ -34,7 +34,7 @@ func (d *Device) NewStates(count int) (err error) {
 // DeltaNet implements device.Queue. The runs go in a list, padded with empty ones, so that one graph serves a whole bucket in any states.
 func (d *Device) DeltaNet(dst, scratch, src device.Buffer, layer device.DeltaLayer, runs []step.Run) {
 	shape, out, mixed, in, rows := &d.config.Delta, &d.buffers[dst.ID], d.settled(scratch), d.settled(src), d.rows(dst)
-	out.divided = false
+	out.divisors = 0
 	d.runList = append(d.runList[:0], runs...)
 	for d.batch.padded && len(d.runList) < rows {
 		d.runList = append(d.runList, step.Run{})

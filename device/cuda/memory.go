@@ -42,6 +42,8 @@ type memory struct {
 	sampleRows, sampleSlices driver.Ptr    // more of the sampler's scratch
 	scales                   []layerScales // [layer], or nil
 
+	assigning assigning
+
 	packedScratch packedScratch
 	expandedBytes int // the most that its expanded weights may take
 }
@@ -64,9 +66,9 @@ type buffer struct {
 	delta, deltaBias driver.Ptr
 	deltaRows        int // 0 when nothing is waiting to be added
 
-	// If divided is set, each row of the operand has been divided by its factor, so that float16 holds it.
-	factors driver.Ptr // [row]
-	divided bool
+	// If there are divisors, each row of the operand has been divided by its own, so that float16 holds it.
+	divisors driver.Ptr // [row]
+	factors  driver.Ptr // room for those that a kernel chooses
 }
 
 func asBytes[T any](s []T) []byte {
@@ -107,6 +109,9 @@ func (d *Device) allocateScratch() (err error) {
 			return err
 		}
 		d.invFreqs = append(d.invFreqs, frequencies)
+	}
+	if err := d.prepareAssign(); err != nil {
+		return err
 	}
 	return d.uploadScales()
 }

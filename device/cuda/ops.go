@@ -100,7 +100,7 @@ func (d *Device) NormValues(dst, src device.Buffer, weight device.Vector, add bo
 
 // Norm implements device.Queue.
 func (d *Device) Norm(dst, src device.Buffer, norm device.Norm) {
-	d.buffers[dst.ID].divided = false
+	d.buffers[dst.ID].divisors = 0
 	b := &d.buffers[src.ID]
 	if b.deltaRows != d.rows(dst) {
 		d.settled(src)
@@ -128,8 +128,8 @@ func (d *Device) MatMul(dst, src device.Buffer, linear device.Linear, add bool) 
 	} else {
 		d.multiply(&product)
 	}
-	if in.divided {
-		overStretches(d, scaleKernel, rows, out.cols, &scaleArgs{Values: to, Factors: in.factors, Cols: out.cols, Stride: out.stride})
+	if in.divisors != 0 {
+		overStretches(d, scaleKernel, rows, out.cols, &scaleArgs{Values: to, Factors: in.divisors, Cols: out.cols, Stride: out.stride})
 	}
 	if !add && linear.Bias != 0 {
 		d.addNorm(out, rows, &normArgs{DeltaBias: d.vectors[linear.Bias]})
@@ -179,6 +179,9 @@ func (d *Device) Store(qkv device.Buffer, layer int, norms device.HeadNorms) {
 	if d.scales != nil && !d.batch.Streamed {
 		args.Scales = d.vectors[d.scales[layer].store]
 	}
+	if !d.config.Layout.Stores(layer) { // the kernel then takes only the queries
+		args.Shape.KVHeads = 0
+	}
 	enqueue(&d.launcher, storeKernel, grid(d.rows(qkv), ceilDiv(int(args.Shape.Heads+2*args.Shape.KVHeads)*warpLanes, threads)), threads, &args)
 }
 
@@ -207,7 +210,10 @@ func (d *Device) Attend(out, qkv device.Buffer, layer int) {
 // Activate implements device.Queue.
 func (d *Device) Activate(dst, src device.Buffer, activation device.Activation) {
 	out, in := &d.buffers[dst.ID], d.settled(src)
-	out.divided = activation == device.GeGLU && d.bf16 == 0
+	out.divisors = 0
+	if activation == device.GeGLU && d.bf16 == 0 {
+		out.divisors = out.factors
+	}
 	if activation == device.GeGLU {
 		overRows(d, geGLUKernel, d.rows(dst), out.cols, &geGLUArgs{
 			Dst: out.operand, Src: in.values, Factors: out.factors, Cols: out.cols, DstStride: out.stride, SrcStride: in.stride, BF16: d.bf16,
@@ -228,7 +234,7 @@ func (d *Device) Gate(dst, src, gates device.Buffer, add bool) {
 	if add {
 		args.Sum = out.values
 	} else {
-		args.Operand, out.divided = out.operand, false
+		args.Operand, out.divisors = out.operand, 0
 	}
 	overStretches(d, gateKernel, d.rows(dst), out.cols, &args)
 }

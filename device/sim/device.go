@@ -88,6 +88,11 @@ func (d *Device) NewBuffer(rows, cols int, _ device.Use) (device.Buffer, error) 
 	return device.Buffer{ID: len(d.cols) - 1, Rows: rows}, nil
 }
 
+func (d *Device) NewView(of device.Buffer, _, cols int) device.Buffer {
+	view, _ := d.NewBuffer(of.Rows, cols, device.Values)
+	return view
+}
+
 func (d *Device) NewVector([]float32) (device.Vector, error) { return 1, nil }
 func (d *Device) NewStaging(elems int) ([]float32, error)    { return make([]float32, elems), nil }
 func (d *Device) Disown([]byte)                              {}
@@ -146,6 +151,7 @@ func (d *Device) Norm(dst, _ device.Buffer, _ device.Norm)                 { d.t
 func (d *Device) Store(qkv device.Buffer, _ int, _ device.HeadNorms)       { d.touch(qkv) }
 func (d *Device) Activate(_, src device.Buffer, _ device.Activation)       { d.touch(src) }
 func (d *Device) Gather(dst, _ device.Buffer)                              { d.touch(dst) }
+func (d *Device) Assign(dst, _ device.Buffer)                              { d.touch(dst) }
 func (d *Device) Copy(dst, _ device.Buffer)                                { d.touch(dst) }
 func (d *Device) Fold(out, _ device.Buffer, _ int, rows []int32)           { d.touch(out.First(len(rows))) }
 func (d *Device) Export(_ []float32, src device.Buffer, rows []int32) {

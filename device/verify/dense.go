@@ -13,15 +13,18 @@ type dense struct {
 	layerNorm                             device.Norm
 	linear                                device.Linear
 
-	in             rows
-	gateUp, normed device.Buffer
-	out, other     rows
+	in              rows
+	gateUp, normed  device.Buffer
+	out, other      rows
+	someIn, someOut device.Buffer // views
 }
+
+const viewCols = 3
 
 func newDense(r *runner) *dense {
 	// Neither size is a multiple of a tile. The bound gives a row more elements than a block has threads.
 	inputs, outputs := min(r.width(), 4096)+24, min(r.width()/2, 128)+6
-	return &dense{
+	d := &dense{
 		runner:    r,
 		tokens:    r.matrix(r.random(maxRows, inputs, 2)),
 		positions: r.matrix(r.random(maxRows, inputs, 1)),
@@ -35,6 +38,10 @@ func newDense(r *runner) *dense {
 		out:       r.rows(maxRows, outputs, device.Residual),
 		other:     r.rows(maxRows, outputs, device.Values),
 	}
+	if r.err == nil {
+		d.someIn, d.someOut = r.NewView(d.in.Buffer, 5, viewCols), r.NewView(d.out.Buffer, 1, viewCols)
+	}
+	return d
 }
 
 func (d *dense) run() {
@@ -51,6 +58,7 @@ func (d *dense) run() {
 		d.scale(batch)
 		d.ungated(batch)
 		d.gemma(batch)
+		d.assign(batch)
 		d.gather(batch)
 	}
 	d.gather(prompt)
@@ -122,6 +130,25 @@ func (d *dense) gemma(batch *step.Batch) {
 		d.NormValues(other, out, d.linear.Bias, false)
 		d.NormValues(out, other, d.linear.Bias, true)
 		d.SoftCap(out, 2)
+	})
+}
+
+// assign checks those of a model with per-layer embeddings.
+func (d *dense) assign(batch *step.Batch) {
+	n := len(batch.Tokens)
+	in, normed, out := d.in.First(n), d.normed.First(n), d.out.First(n)
+	d.checkRows("assigning some columns", float32Limit, batch, d.out, func() {
+		d.Embed(in, d.tokens, 0)
+		d.Embed(out, d.residuals, 0)
+		d.Assign(d.someOut.First(n), d.someIn.First(n))
+	})
+	const beyondFloat16 = large * large / 4
+	d.checkRows("assigning an operand, and a product", d.rounded, batch, d.out, func() {
+		d.Embed(in, d.tokens, 0)
+		d.Scale(in, beyondFloat16)
+		d.Assign(normed, in)
+		d.MatMul(out, normed, device.Linear{Weight: d.linear.Weight}, false)
+		d.Scale(out, 1.0/beyondFloat16)
 	})
 }
 

@@ -17,9 +17,14 @@ const (
 type Group struct {
 	Shape
 	Layers []int
-	// Share is its part of the KV of one token. It is a multiple of 1/1024, so that sums of counts times shares are exact.
+	// Readers is how many of those layers, the last, store no KV. They attend to that of the last one that does.
+	Readers int
+	// Share is its part of what attention reads of one token. It is a multiple of 1/1024, so that sums of counts times shares are exact.
 	Share float64
 }
+
+// Storing returns the layers that have KV of their own.
+func (g *Group) Storing() []int { return g.Layers[:len(g.Layers)-g.Readers] }
 
 // Layout is how a model's KV is divided into pages.
 //
@@ -29,12 +34,15 @@ type Group struct {
 type Layout struct {
 	Groups []Group
 	Planes int
-	layers []struct{ group, index int } // [layer]: its group, and its index in that
+	layers []struct{ group, index int } // [layer]: its group, and its source's index in that
 }
 
 // NewLayout divides layers into groups. The first has the widest window. Where a shape has many more
 // layers than another it becomes several groups, since a page that a group cannot fill is partly wasted.
-func NewLayout(layers []Shape) (*Layout, error) {
+func NewLayout(layers []Shape) (*Layout, error) { return NewLayoutWithReaders(layers, 0) }
+
+// NewLayoutWithReaders is NewLayout for a model whose last layers store no KV. Each reads that of the last layer of its shape that does.
+func NewLayoutWithReaders(layers []Shape, readers int) (*Layout, error) {
 	if len(layers) < 1 || len(layers) > MaxLayers {
 		return nil, fmt.Errorf("%d layers: want 1 to %d", len(layers), MaxLayers)
 	}
@@ -49,6 +57,12 @@ func NewLayout(layers []Shape) (*Layout, error) {
 			alike = append(alike, Group{Shape: shape})
 		}
 		alike[i].Layers = append(alike[i].Layers, layer)
+		if layer >= len(layers)-readers {
+			alike[i].Readers++
+		}
+		if len(alike[i].Storing()) == 0 {
+			return nil, fmt.Errorf("layer %d stores no KV, and neither does any earlier layer of its shape", layer)
+		}
 	}
 	slices.SortStableFunc(alike, func(a, b Group) int {
 		return FirstVisible(math.MaxInt32, a.Window) - FirstVisible(math.MaxInt32, b.Window)
@@ -66,9 +80,11 @@ func NewLayout(layers []Shape) (*Layout, error) {
 func divide(alike []Group, planes int) Layout {
 	l, largest := Layout{Planes: planes}, (&Layout{Groups: alike}).Max((*Shape).PageElems)
 	for _, g := range alike {
-		for layers := range slices.Chunk(g.Layers, planes*(largest/g.PageElems())) {
+		for layers := range slices.Chunk(g.Storing(), planes*(largest/g.PageElems())) {
 			l.Groups = append(l.Groups, Group{Shape: g.Shape, Layers: layers})
 		}
+		last := &l.Groups[len(l.Groups)-1]
+		last.Layers, last.Readers = slices.Concat(last.Layers, g.Layers[len(g.Storing()):]), g.Readers
 	}
 	return l
 }
@@ -88,6 +104,9 @@ func LayoutOf(groups []Group, planes int) (*Layout, error) {
 		}
 		if len(groups[i].Layers) == 0 {
 			return nil, fmt.Errorf("cache group %d has no layer", i)
+		}
+		if readers := groups[i].Readers; readers < 0 || readers >= len(groups[i].Layers) {
+			return nil, fmt.Errorf("cache group %d has %d readers among %d layers, but one must store KV", i, readers, len(groups[i].Layers))
 		}
 		layers += len(groups[i].Layers)
 		elems += len(groups[i].Layers) * groups[i].KVHeads * groups[i].HeadDim
@@ -110,7 +129,7 @@ func LayoutOf(groups []Group, planes int) (*Layout, error) {
 				return nil, fmt.Errorf("cache group %d has layer %d, but each of the layers 0 to %d must be in one group", i, layer, layers-1)
 			}
 			seen[layer] = true
-			l.layers[layer].group, l.layers[layer].index = i, index
+			l.layers[layer].group, l.layers[layer].index = i, min(index, len(g.Storing())-1)
 		}
 	}
 	return l.As(groups[0].Format), nil
@@ -150,6 +169,14 @@ func (l *Layout) GroupOf(layer int) int { return l.layers[layer].group }
 // Shape returns a layer's shape.
 func (l *Layout) Shape(layer int) *Shape { return &l.Groups[l.GroupOf(layer)].Shape }
 
+// Source returns the layer whose KV a layer attends to: itself, unless it is among its group's Readers.
+func (l *Layout) Source(layer int) int {
+	return l.Groups[l.GroupOf(layer)].Layers[l.layers[layer].index]
+}
+
+// Stores reports whether a layer has KV of its own.
+func (l *Layout) Stores(layer int) bool { return l.Source(layer) == layer }
+
 // Locate returns a layer's plane, and how many of its group's layers come before it in each page there.
 func (l *Layout) Locate(layer int) (plane, before int) {
 	return l.layers[layer].index % l.Planes, l.layers[layer].index / l.Planes
@@ -159,7 +186,7 @@ func (l *Layout) Locate(layer int) (plane, before int) {
 func (l *Layout) Stride(size func(*Shape) int) (stride int) {
 	for i := range l.Groups {
 		g := &l.Groups[i]
-		stride = max(stride, (len(g.Layers)+l.Planes-1)/l.Planes*size(&g.Shape))
+		stride = max(stride, (len(g.Storing())+l.Planes-1)/l.Planes*size(&g.Shape))
 	}
 	return stride
 }

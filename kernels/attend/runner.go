@@ -86,6 +86,9 @@ func (r *Runner) Plan(queries []step.Query) {
 
 // Tasks returns the number of tasks in a call.
 func (r *Runner) Tasks(call *Call) int {
+	if call.Phase == Append && !r.layout.Stores(call.Layer) {
+		return 0
+	}
 	p := &r.groups[r.layout.GroupOf(call.Layer)]
 	return [Phases]int{Append: len(p.appends), Attend: len(p.pieces), Merge: len(p.merges), Weigh: len(p.tallies)}[call.Phase]
 }

@@ -44,6 +44,10 @@ type Config struct {
 
 	// Attention says how each layer that has KV attends. The engine forms cache groups from it.
 	Attention []Attention
+	// Readers is how many of those layers, the last, attend to the KV of an earlier one, as step.NewLayoutWithReaders says.
+	Readers int
+	// LayerInput is the width of what each layer takes from a row's token, beside the residual stream, or 0.
+	LayerInput int
 	// Delta describes the other layers, if there are any.
 	Delta step.DeltaShape
 
@@ -107,6 +111,9 @@ func (c *Config) Sizes() string {
 	}
 	if d := c.Delta; d.Layers > 0 {
 		sizes += fmt.Sprintf(", %d layers recurrent with %d/%d heads of %d by %d", d.Layers, d.Heads, d.KeyHeads, d.KeyDim, d.ValueDim)
+	}
+	if c.Readers > 0 || c.LayerInput > 0 {
+		sizes += fmt.Sprintf(", %d layers without KV, inputs of %d to each", c.Readers, c.LayerInput)
 	}
 	if e := c.Experts; e.Count > 0 {
 		sizes += fmt.Sprintf(", %d/%d experts of %d", e.Chosen, e.Count, e.FFN)

@@ -76,11 +76,13 @@ func (q *Quantisation) roundsActivations(format string) {
 	}
 }
 
-// A matrix is a projection in a numbered layer, the head, or else an embedding.
+// A matrix is a projection in a numbered layer, the head, Gemma 4's projection of per-layer inputs, or else an embedding.
 var inLayer = regexp.MustCompile(`\.\d+\.`).MatchString
 
-func isHead(module string) bool      { return strings.HasSuffix(module, "lm_head") }
-func isLinear(module string) bool    { return inLayer(module) || isHead(module) }
+func isHead(module string) bool { return strings.HasSuffix(module, "lm_head") }
+func isLinear(module string) bool {
+	return inLayer(module) || isHead(module) || strings.HasSuffix(module, "per_layer_model_projection")
+}
 func isEmbedding(module string) bool { return !isLinear(module) }
 
 // flagMethods has the methods with which each of vLLM's values of --quantization agrees. Many only choose vLLM's kernels.

@@ -36,19 +36,13 @@ func Read3(o *checkpoint.Options, c *checkpoint.Config) network.Builder {
 func Read4(o *checkpoint.Options, c *checkpoint.Config) network.Builder {
 	readShared(o, c, 30, 262144)
 	o.RequireOneOf("use_bidirectional_attention", "vision") // which changes nothing for text
-	const smallModels = "as in Gemma 4 E2B and E4B, are not supported: use the 12B, the 26B-A4B or the 31B"
-	if !o.Present("hidden_size_per_layer_input") || o.Integer("hidden_size_per_layer_input", 0) != 0 { // Its default is 256, but a null is 0.
-		o.Fail("per-layer embeddings (hidden_size_per_layer_input), %s", smallModels)
-	}
-	if o.Integer("num_kv_shared_layers", 0) != 0 {
-		o.Fail("layers that share KV (num_kv_shared_layers), %s", smallModels)
-	}
 	v := variant{fourth: true, globalKeysAsValues: o.Flag("attention_k_eq_v", false)}
 	windows := checkpoint.ReadWindowRuns(o, c.Layers, o.Size("sliding_window", 512, checkpoint.MaxPositions), 6)
 	windows[c.Layers-1] = 0 // whatever layer_types says, as in transformers
 	c.SetAttention(nil, windows)
 	v.readHeads(o, c)
 	readRopes(o, c)
+	v.wideReaders, v.inputVocab = readReaders(o, c), readLayerInput(o, c)
 	if o.Flag("enable_moe_block", false) {
 		c.Experts = checkpoint.Experts{
 			Count: o.Size("num_experts", 0, checkpoint.MaxExperts), FFN: o.Size("moe_intermediate_size", 0, checkpoint.MaxFFN), Renormalised: true, GeGLU: true,
@@ -78,6 +72,39 @@ func readShared(o *checkpoint.Options, c *checkpoint.Config, layers, vocab int) 
 	if o.Has("final_logit_softcapping") {
 		c.LogitCap = float32(o.Number("final_logit_softcapping", 1))
 	}
+}
+
+// readReaders reads how many layers store no KV, and returns whether their MLPs are twice as wide.
+func readReaders(o *checkpoint.Options, c *checkpoint.Config) (wide bool) {
+	readers := o.Integer("num_kv_shared_layers", 0)
+	if readers < 0 || readers >= c.Layers {
+		o.Fail("num_kv_shared_layers is %d, but must be from 0 to %d: a model that drafts from another's KV is not supported", readers, c.Layers-1)
+		return false
+	}
+	c.Readers = readers
+	sources := map[int]step.Shape{} // by window
+	for layer, a := range c.Attention {
+		if layer < c.Layers-readers {
+			sources[a.Window] = a.Shape
+		} else if sources[a.Window] != a.Shape {
+			o.Fail("num_kv_shared_layers is %d, but layer %d then has no earlier layer of its type and heads to take KV from", readers, layer)
+		}
+	}
+	return o.Flag("use_double_wide_mlp", false) && readers > 0
+}
+
+// readLayerInput reads the width of the per-layer embeddings, and returns the rows of their table.
+func readLayerInput(o *checkpoint.Options, c *checkpoint.Config) (vocab int) {
+	const key = "hidden_size_per_layer_input"
+	if o.Present(key) && o.Integer(key, 0) == 0 { // A null is 0, and not the default.
+		return 0
+	}
+	c.LayerInput = o.Size(key, 256, checkpoint.MaxFFN/c.Layers)
+	vocab = o.Size("vocab_size_per_layer_input", 262144, checkpoint.MaxVocab)
+	if vocab < c.Vocab {
+		o.Fail("vocab_size_per_layer_input is %d, which leaves some of the %d tokens without an embedding: resize that table too", vocab, c.Vocab)
+	}
+	return vocab
 }
 
 // readHeads gives Gemma 4's global layers their own heads: as they are published, or as transformers 5 lists them for each layer.

@@ -19,15 +19,17 @@ var (
 type variant struct {
 	fourth             bool // it is Gemma 4
 	globalKeysAsValues bool // the global layers have no projection for values
+	wideReaders        bool // the layers that store no KV have MLPs of twice the width
+	inputVocab         int  // the rows of the per-layer embeddings
 }
 
 // decoder loads the layers, which share its scratch buffers.
 type decoder struct {
 	variant
 	*network.Loader
-	normed, gateUp, activated device.Buffer
-	branch                    device.Buffer // what attention or an MLP gives, before its norm
-	scores, mixed, both       device.Buffer // with experts: their router's output, their own, and its sum with the MLP's
+	normed              device.Buffer
+	branch              device.Buffer // what attention or an MLP gives, before its norm
+	scores, mixed, both device.Buffer // with experts: their router's output, their own, and its sum with the MLP's
 }
 
 // Build implements network.Builder.
@@ -35,7 +37,6 @@ func (v variant) Build(l *network.Loader) *network.Network {
 	c := l.Config
 	d := &decoder{
 		variant: v, Loader: l, normed: l.Scratch(c.Hidden, device.Operand), branch: l.Scratch(c.Hidden, device.Values),
-		gateUp: l.Scratch(2*c.FFN, device.Values), activated: l.Scratch(c.FFN, device.Operand),
 	}
 	if c.Experts.Count > 0 {
 		d.scores, d.mixed, d.both = l.Scores(), l.Scratch(c.Hidden, device.Residual), l.Scratch(c.Hidden, device.Values)
@@ -55,10 +56,22 @@ func (v variant) Build(l *network.Loader) *network.Network {
 			}
 		},
 	}
+	var inputs *layerInputs
+	if c.LayerInput > 0 {
+		inputs = d.loadLayerInputs()
+		n.LayerInputs = inputs.embed
+	}
+	loadMLP := l.GatedMLPs(c.FFN, device.GeGLU, false)
 	for layer := range c.Layers {
+		if v.wideReaders && layer == c.Layers-c.Readers {
+			loadMLP = l.GatedMLPs(2*c.FFN, device.GeGLU, false)
+		}
 		at := fmt.Sprintf("model.layers.%d.", layer)
 		d.addAttention(n, layer, at)
-		n.Add(d.feedForward(at))
+		n.Add(d.feedForward(at, loadMLP))
+		if inputs != nil {
+			n.Add(inputs.load(layer, at))
+		}
 		if v.fourth {
 			factor := l.Factors(at+"layer_scalar", 1)[0]
 			n.Add(func(q device.Queue, rows network.Rows) { q.Scale(rows.Hidden, factor) })
@@ -72,21 +85,31 @@ func (d *decoder) norm(name string, size int, role network.Role) device.Norm {
 	return d.Norm(network.NormWeight{Name: name + ".weight", Size: size, Role: role, LessOne: !d.fourth})
 }
 
-func (d *decoder) addAttention(n *network.Network, layer int, at string) {
-	hidden, a := d.Config.Hidden, d.Config.Attention[layer]
-	queries, keys, keysAsValues := a.Heads*a.HeadDim, a.KVHeads*a.HeadDim, d.globalKeysAsValues && a.Window == 0
-	before := d.norm(at+"input_layernorm", hidden, network.Inner)
-	parts := []network.Projection{projection(at+"self_attn.q_proj", queries, hidden), projection(at+"self_attn.k_proj", keys, hidden)}
-	if !keysAsValues {
-		parts = append(parts, projection(at+"self_attn.v_proj", keys, hidden))
+// loadQKV loads what makes a layer's queries and, if it stores them, its keys and values.
+func (d *decoder) loadQKV(layer int, at string) (qkv device.Linear, norms device.HeadNorms) {
+	c, a := d.Config, d.Config.Attention[layer]
+	parts := []network.Projection{projection(at+"q_proj", a.Heads*a.HeadDim, c.Hidden)}
+	norms.Q = d.norm(at+"q_norm", a.HeadDim, network.Inner).Weight
+	if layer >= c.Layers-c.Readers {
+		d.Ignore(at+"k_proj.", at+"v_proj.", at+"k_norm.") // They are published, and transformers drops them too.
+		return d.Linear(parts...), norms
 	}
-	qkv, out := d.Linear(parts...), d.Linear(projection(at+"self_attn.o_proj", hidden, queries))
-	norms := device.HeadNorms{
-		Q: d.norm(at+"self_attn.q_norm", a.HeadDim, network.Inner).Weight, K: d.norm(at+"self_attn.k_norm", a.HeadDim, network.Inner).Weight, KeysAsValues: keysAsValues,
+	parts = append(parts, projection(at+"k_proj", a.KVHeads*a.HeadDim, c.Hidden))
+	norms.K, norms.KeysAsValues = d.norm(at+"k_norm", a.HeadDim, network.Inner).Weight, d.globalKeysAsValues && a.Window == 0
+	if !norms.KeysAsValues {
+		parts = append(parts, projection(at+"v_proj", a.KVHeads*a.HeadDim, c.Hidden))
 	}
 	if d.fourth {
 		norms.V = d.Ones(a.HeadDim)
 	}
+	return d.Linear(parts...), norms
+}
+
+func (d *decoder) addAttention(n *network.Network, layer int, at string) {
+	hidden, a := d.Config.Hidden, d.Config.Attention[layer]
+	before := d.norm(at+"input_layernorm", hidden, network.Inner)
+	qkv, norms := d.loadQKV(layer, at+"self_attn.")
+	out := d.Linear(projection(at+"self_attn.o_proj", hidden, a.Heads*a.HeadDim))
 	after := d.norm(at+"post_attention_layernorm", hidden, network.Inner)
 	d.FindKVScales(at + "self_attn.")
 
@@ -103,11 +126,10 @@ func (d *decoder) addAttention(n *network.Network, layer int, at string) {
 	})
 }
 
-func (d *decoder) feedForward(at string) network.Block {
-	hidden, ffn := d.Config.Hidden, d.Config.FFN
+func (d *decoder) feedForward(at string, loadMLP func(at string) network.GatedMLP) network.Block {
+	hidden := d.Config.Hidden
 	before := d.norm(at+"pre_feedforward_layernorm", hidden, network.Inner)
-	up := d.Linear(projection(at+"mlp.gate_proj", ffn, hidden), projection(at+"mlp.up_proj", ffn, hidden))
-	down := d.Linear(projection(at+"mlp.down_proj", hidden, ffn))
+	mlp := loadMLP(at + "mlp.")
 	var experts *experts
 	if d.Config.Experts.Count > 0 {
 		experts = d.loadExperts(at)
@@ -115,11 +137,9 @@ func (d *decoder) feedForward(at string) network.Block {
 	after := d.norm(at+"post_feedforward_layernorm", hidden, network.Inner)
 	return func(q device.Queue, rows network.Rows) {
 		n := rows.Hidden.Rows
-		normed, gateUp, activated, branch := d.normed.First(n), d.gateUp.First(n), d.activated.First(n), d.branch.First(n)
+		normed, branch := d.normed.First(n), d.branch.First(n)
 		q.Norm(normed, rows.Hidden, before)
-		q.MatMul(gateUp, normed, up, false)
-		q.Activate(activated, gateUp, device.GeGLU)
-		q.MatMul(branch, activated, down, false)
+		mlp(q, branch, normed, false)
 		if experts != nil {
 			branch = d.addExperts(q, experts, rows.Hidden, branch)
 		}

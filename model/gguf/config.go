@@ -207,7 +207,10 @@ func (m *Model) completeConfig(stored map[string]*Tensor) error {
 	m.Config["tie_word_embeddings"] = stored["output.weight"] == nil
 	m.Config["attention_bias"] = stored["blk.0.attn_output.bias"] != nil
 	m.Config["mlp_bias"] = stored["blk.0.ffn_down.bias"] != nil
-	m.Config["attention_k_eq_v"] = stored[fmt.Sprintf("blk.%d.attn_v.weight", m.layers-1)] == nil // Gemma 4's last layer is global.
+	m.Config["attention_k_eq_v"] = stored[fmt.Sprintf("blk.%d.attn_v.weight", m.globalLayer)] == nil
+	if table := stored["per_layer_token_embd.weight"]; table != nil {
+		m.Config["vocab_size_per_layer_input"] = table.Shape[0]
+	}
 	return nil
 }
 

@@ -49,7 +49,7 @@ var families = map[string]*family{
 	},
 	"mistral3":  {modelType: "ministral3", required: llamaKeys, rotary: true, windowed: "ministral3", modules: llamaModules, interleaved: queriesAndKeys, own: readMistral3},
 	"gemma3":    {modelType: "gemma3_text", required: llamaKeys, rotary: true, modules: gemmaModules, own: readGemma3},
-	"gemma4":    {modelType: "gemma4_text", required: llamaKeys, rotary: true, modules: gemma4Modules, needs: gemma4Needs, own: readGemma4, kvHeadsByLayer: true},
+	"gemma4":    {modelType: "gemma4_text", required: gemma4Keys(), rotary: true, modules: gemma4Modules, own: readGemma4, kvHeadsByLayer: true},
 	"qwen35":    {modelType: "qwen3_5_text", required: qwen35Keys, rotary: true, partlyRotary: true, modules: qwen35Modules, own: readQwen35},
 	"qwen35moe": {modelType: "qwen3_5_moe_text", required: qwen35ExpertKeys(), rotary: true, partlyRotary: true, modules: qwen35Modules, own: readQwen35},
 	"granite":   {modelType: "granite", required: graniteKeys, rotary: true, modules: llamaModules, interleaved: queriesAndKeys, needs: graniteRope},

@@ -1,6 +1,10 @@
 package gguf
 
-import "strconv"
+import (
+	"maps"
+	"slices"
+	"strconv"
+)
 
 var gemmaModules = union(llamaModules, map[string]string{
 	"blk.#.post_attention_norm": "model.layers.#.post_attention_layernorm",
@@ -9,6 +13,12 @@ var gemmaModules = union(llamaModules, map[string]string{
 })
 
 var gemma4Modules = union(gemmaModules, map[string]string{
+	"per_layer_token_embd":            "model.embed_tokens_per_layer",
+	"per_layer_model_proj":            "model.per_layer_model_projection",
+	"per_layer_proj_norm":             "model.per_layer_projection_norm",
+	"blk.#.inp_gate":                  "model.layers.#.per_layer_input_gate",
+	"blk.#.proj":                      "model.layers.#.per_layer_projection",
+	"blk.#.post_norm":                 "model.layers.#.post_per_layer_input_norm",
 	"blk.#.layer_output_scale.weight": "model.layers.#.layer_scalar",
 	"blk.#.pre_ffw_norm_2":            "model.layers.#.pre_feedforward_layernorm_2",
 	"blk.#.post_ffw_norm_1":           "model.layers.#.post_feedforward_layernorm_1",
@@ -22,8 +32,12 @@ var gemma4Modules = union(gemmaModules, map[string]string{
 	"blk.#.ffn_down_exps":             "model.layers.#.experts." + eachExpert + ".down_proj",
 })
 
-// gemma4Needs refuses E2B and E4B.
-var gemma4Needs = Object{"embedding_length_per_layer_input": 0.0, "attention.shared_kv_layers": 0.0}
+// gemma4Keys lacks feed_forward_length, which may be a list.
+func gemma4Keys() map[string]string {
+	keys := maps.Clone(llamaKeys)
+	delete(keys, "feed_forward_length")
+	return keys
+}
 
 // readGemma reads what both generations have. It returns whether each layer has the window, or nil if no list says so.
 func readGemma(r *keyReader, m *Model) (windowed []float64) {
@@ -80,6 +94,8 @@ func readGemma4(r *keyReader, m *Model) {
 		layers[strconv.Itoa(i)] = own
 	}
 	m.Config["head_dim"], m.Config["per_layer_config"], m.Config["hidden_size_per_layer_input"] = localDim, layers, 0
+	r.copyTo(m.Config, map[string]string{"embedding_length_per_layer_input": "hidden_size_per_layer_input"})
+	readGemma4Readers(r, m, windowed)
 	if kvHeads != nil {
 		m.Config["num_key_value_heads"] = kvHeads[0]
 	} else {
@@ -89,5 +105,38 @@ func readGemma4(r *keyReader, m *Model) {
 		m.experts = r.experts()
 		m.Config["enable_moe_block"], m.Config["num_experts"] = true, m.experts
 		r.copyTo(m.Config, map[string]string{"expert_used_count": "top_k_experts", "expert_feed_forward_length": "moe_intermediate_size"})
+	}
+}
+
+// readGemma4Readers reads how many layers store no KV, and the width of the MLPs, which is double in those or else the same.
+func readGemma4Readers(r *keyReader, m *Model, windowed []float64) {
+	storing := m.layers
+	if readers := r.value("attention.shared_kv_layers"); readers != nil && readers != 0.0 {
+		storing -= r.size("attention.shared_kv_layers", 1)
+		m.Config["num_kv_shared_layers"] = readers
+	}
+	for layer, flag := range windowed {
+		if layer < storing && (flag == 0 || layer == m.layers-1) {
+			m.globalLayer = layer
+		}
+	}
+	widths := r.list("feed_forward_length", m.layers)
+	if widths == nil {
+		if !r.Has(r.prefix + "feed_forward_length") {
+			r.fail("the key %sfeed_forward_length is missing: convert the model again", r.prefix)
+		}
+		m.Config["intermediate_size"] = r.value("feed_forward_length")
+		return
+	}
+	wide := slices.Max(widths) > widths[0]
+	m.Config["intermediate_size"], m.Config["use_double_wide_mlp"] = widths[0], wide
+	for layer, width := range widths {
+		want := widths[0]
+		if wide && layer >= storing {
+			want *= 2
+		}
+		if width != want {
+			r.fail("%sfeed_forward_length is %v in layer %d, which is not supported: use a model with %v there", r.prefix, width, layer, want)
+		}
 	}
 }

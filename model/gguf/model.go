@@ -30,6 +30,7 @@ type Model struct {
 	family          *family
 	layers, headDim int
 	experts         int
+	globalLayer     int // one of Gemma 4's that stores KV
 	ropeDivisors    *Tensor
 	draftLayers     int              // after the others; their tensors are left out
 	merged          map[string]merge // by stored module

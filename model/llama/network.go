@@ -110,19 +110,10 @@ func (a *attention) output(q device.Queue, rows network.Rows) {
 
 // MLPs returns a loader of gated MLPs, which share their scratch buffers.
 func (v Variant) MLPs(l *network.Loader) LoadFeedForward {
-	c := l.Config
-	gateUp, activated := l.Scratch(2*c.FFN, device.Values), l.Scratch(c.FFN, device.Operand)
+	load := l.GatedMLPs(l.Config.FFN, device.SwiGLU, v.MLPBias)
 	return func(_ int, at string) FeedForward {
-		up := l.Linear(
-			linear(at+"mlp.gate_proj", c.FFN, c.Hidden, v.MLPBias, network.Inner),
-			linear(at+"mlp.up_proj", c.FFN, c.Hidden, v.MLPBias, network.Inner))
-		down := l.Linear(linear(at+"mlp.down_proj", c.Hidden, c.FFN, v.MLPBias, network.Residual))
-		return func(q device.Queue, hidden, normed device.Buffer) {
-			n := hidden.Rows
-			q.MatMul(gateUp.First(n), normed, up, false)
-			q.Activate(activated.First(n), gateUp.First(n), device.SwiGLU)
-			q.MatMul(hidden, activated.First(n), down, true)
-		}
+		mlp := load(at + "mlp.")
+		return func(q device.Queue, hidden, normed device.Buffer) { mlp(q, hidden, normed, true) }
 	}
 }
 

@@ -171,7 +171,13 @@ func (l *Loader) readVector(name string, size int, mean, deviation float64) step
 
 // Table loads the tensor name: a row of the residual stream for each token or position.
 func (l *Loader) Table(name string, rows int) device.Matrix {
-	return l.newMatrix(l.read(weights.Tensor{Name: name, Rows: rows, Cols: l.Config.Hidden, Deviation: 1}))
+	return l.newMatrix(l.read(weights.Tensor{Name: name, Rows: rows, Cols: l.Config.Hidden, Kind: weights.Table, Deviation: 1}))
+}
+
+// LayerTable loads the tensor name: for each token, the inputs of all layers.
+func (l *Loader) LayerTable(name string, rows, cols int) device.Matrix {
+	l.inventory.IdleParameters += int64(rows-1) * int64(cols)
+	return l.newMatrix(l.read(weights.Tensor{Name: name, Rows: rows, Cols: cols, Kind: weights.LayerTable, Deviation: 1}))
 }
 
 // Embeddings loads the token embedding and the output head. As in transformers, a tied matrix

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"regexp"
 	"slices"
+	"strings"
 
 	"github.com/nearkv/nearkv/device"
 	"github.com/nearkv/nearkv/internal/quant"
@@ -35,7 +36,7 @@ type Inventory struct {
 	DType           step.DType // of the matrices that are neither quantised nor routers: float32 if they differ, and the configuration's if there are none
 	Parameters      int64      // in all matrices
 	LayerParameters int64      // in those of the layers that a token goes through
-	IdleParameters  int64      // in the experts that a token does not choose
+	IdleParameters  int64      // in the experts that a token does not choose, and in other tokens' per-layer embeddings
 	Quantised       map[quant.Encoding]Amount
 	ScratchCols     int            // of all scratch buffers together, with what a device needs to mix experts
 	KVScales        []ScaleTensors // [layer]
@@ -106,6 +107,16 @@ func (l *Loader) RefuseUnused(inDecoder, derived *regexp.Regexp) {
 	}
 }
 
+// Ignore lets the checkpoint have tensors whose names start in one of these ways, though nothing reads them.
+func (l *Loader) Ignore(starts ...string) {
+	for _, start := range starts {
+		i, _ := slices.BinarySearch(l.stored, start)
+		for ; i < len(l.stored) && strings.HasPrefix(l.stored[i], start); i++ {
+			delete(l.unused, l.stored[i])
+		}
+	}
+}
+
 // Scratch returns a buffer for use within a stage. Layers can share one.
 func (l *Loader) Scratch(cols int, use device.Use) device.Buffer {
 	l.inventory.ScratchCols += cols
@@ -118,6 +129,23 @@ func (l *Loader) Buffer(rows, cols int, use device.Use) (b device.Buffer) {
 		b, l.err = l.memory.NewBuffer(rows, cols, use)
 	}
 	return b
+}
+
+// View returns some columns of a buffer.
+func (l *Loader) View(of device.Buffer, first, cols int) (view device.Buffer) {
+	if l.allocates() {
+		view = l.memory.NewView(of, first, cols)
+	}
+	return view
+}
+
+// Slice divides a buffer that has so many columns for each layer.
+func (l *Loader) Slice(all device.Buffer, cols int) *Sliced {
+	s := &Sliced{All: all}
+	for layer := range l.Config.Layers {
+		s.Layers = append(s.Layers, l.View(all, layer*cols, cols))
+	}
+	return s
 }
 
 func (l *Loader) allocates() bool { return l.err == nil && l.memory != nil }

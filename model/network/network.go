@@ -15,6 +15,8 @@ type Builder interface {
 type Network struct {
 	// Embed queues the residual stream of the batch's tokens.
 	Embed func(q device.Queue, hidden device.Buffer)
+	// LayerInputs, if there are any, queues Rows.Inputs. It runs right after Embed, on the same rows.
+	LayerInputs Block
 	// Stages run in order. Each but the last ends in a hand-off.
 	Stages []Stage
 	// Head queues the logits of some rows of the residual stream, which it may overwrite.
@@ -35,6 +37,13 @@ type Rows struct {
 	Hidden        device.Buffer // the residual stream
 	QKV, Attended device.Buffer // the next attention's input and the last one's output, laid out as their step.Shapes say
 	Runs          []step.Run    // the rows of each sequence, if the model has recurrent layers
+	Inputs        *Sliced       // what each layer takes from a row's token, if the model has that. Its buffers have all their rows
+}
+
+// Sliced is a buffer with a view for each layer.
+type Sliced struct {
+	All    device.Buffer
+	Layers []device.Buffer
 }
 
 // Attention is the hand-off that turns Rows.QKV into Rows.Attended.

@@ -130,18 +130,14 @@ func (l *loader) feedForwards() llama.LoadFeedForward {
 	if c.Experts.Count == 0 {
 		return llama.Variant{}.MLPs(l.Loader)
 	}
-	scores, gateUp, activated := l.Scores(), l.Scratch(2*c.FFN, device.Values), l.Scratch(c.FFN, device.Operand)
+	scores, loadMLP := l.Scores(), l.GatedMLPs(c.FFN, device.SwiGLU, false)
 	shared, share := l.Scratch(c.Hidden, device.Values), l.Scratch(1, device.Values)
 	return func(_ int, at string) llama.FeedForward {
-		own := at + "mlp.shared_expert."
-		up := l.Linear(l.input(own+"gate_proj", c.FFN, network.Inner), l.input(own+"up_proj", c.FFN, network.Inner))
-		down, gate := l.output(own+"down_proj", c.FFN), l.Scorer(at+"mlp.shared_expert_gate", 1, false)
+		mlp, gate := loadMLP(at+"mlp.shared_expert."), l.Scorer(at+"mlp.shared_expert_gate", 1, false)
 		routed := moe.LoadQwen(l.Loader, at, scores)
 		return func(q device.Queue, hidden, normed device.Buffer) {
 			n := hidden.Rows
-			q.MatMul(gateUp.First(n), normed, up, false)
-			q.Activate(activated.First(n), gateUp.First(n), device.SwiGLU)
-			q.MatMul(shared.First(n), activated.First(n), down, false)
+			mlp(q, shared.First(n), normed, false)
 			q.MatMul(share.First(n), normed, gate, false)
 			q.Gate(hidden, shared.First(n), share.First(n), true)
 			routed(q, hidden, normed)

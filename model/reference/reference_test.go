@@ -148,6 +148,9 @@ func TestTheFixtureExposesALostSinkBiasOrClamp(t *testing.T) {
 
 func TestFixturesExposeFaultsInMinistralAndGemma(t *testing.T) {
 	without := func(tensor string) func(oracle) { return func(m oracle) { delete(m.tensors, "layers.0."+tensor) } }
+	cleared := func(tensor string) func(oracle) {
+		return func(m oracle) { m.tensors[tensor] = changed{m.tensors[tensor], func(row []float32) { clear(row) }} }
+	}
 	for _, c := range []struct {
 		fixture, name string
 		plant         func(oracle)
@@ -163,6 +166,21 @@ func TestFixturesExposeFaultsInMinistralAndGemma(t *testing.T) {
 		{"gemma4", "layer's factor", without("layer_scalar")},
 		{"gemma4", "partial RoPE", func(m oracle) { m.Attention[1].Rope.InvFreq[64] = 0.03 }},
 		{"gemma4", "norm of values", func(m oracle) { m.Architecture = "Gemma3ForCausalLM" }},
+		{"gemma4-e", "per-layer inputs", func(m oracle) { m.LayerInput = 0 }},
+		{"gemma4-e", "table of per-layer inputs", cleared("embed_tokens_per_layer.weight")},
+		{"gemma4-e", "projection of per-layer inputs", cleared("per_layer_model_projection.weight")},
+		{"gemma4-e", "norm of that projection", func(m oracle) { delete(m.tensors, "per_layer_projection_norm.weight") }},
+		{"gemma4-e", "norm after a layer's input", without("post_per_layer_input_norm.weight")},
+		{"gemma4-e", "layer whose KV is shared", func(m oracle) {
+			for _, tensor := range []string{"k_proj", "v_proj", "k_norm"} {
+				m.tensors["layers.3.self_attn."+tensor+".weight"] = m.tensors["layers.1.self_attn."+tensor+".weight"]
+			}
+			m.Readers--
+		}},
+		{"gemma4-e", "second half of a wide MLP", func(m oracle) {
+			const down = "layers.5.mlp.down_proj.weight"
+			m.tensors[down] = changed{m.tensors[down], func(row []float32) { clear(row[m.FFN:]) }}
+		}},
 		{"gemma4-moe", "global layers' own values", func(m oracle) { delete(m.tensors, "layers.1.self_attn.v_proj.weight") }},
 		{"gemma4-moe", "router's scale", without("router.scale")},
 		{"gemma4-moe", "experts' scales", without("router.per_expert_scale")},

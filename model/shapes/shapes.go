@@ -22,7 +22,7 @@ var files embed.FS
 // Names lists the shapes: those with experts, and then the dense ones.
 func Names() []string {
 	withExperts := []string{"mixtral-8x7b", "qwen3.5-35b-a3b", "qwen3-30b-a3b", "gemma-4-26b-a4b", "gpt-oss-20b", "granite-3.1-1b-a400m"}
-	return slices.Concat(withExperts, []string{"gemma-4-31b", "gemma-3-27b", "qwen3.5-27b", "ministral-3-8b"}, Dense())
+	return slices.Concat(withExperts, []string{"gemma-4-31b", "gemma-3-27b", "qwen3.5-27b", "ministral-3-8b", "gemma-4-e4b", "gemma-4-e2b"}, Dense())
 }
 
 // Dense lists the shapes of plain Llamas, from the most parameters to the fewest. The last is no

@@ -90,6 +90,9 @@ func TestGemmaHoldsLittleKVAndReadsItsActiveWeights(t *testing.T) {
 		"gemma-3-27b":     {62 * 16 * 128 * 4, 0.187, 0.22, 27_007},
 		"gemma-4-31b":     {(50*16*256 + 10*4*512) * 4, 0.119, 0.13, 30_696},
 		"gemma-4-26b-a4b": {(25*8*256 + 5*2*512) * 4, 0.119, 0.15, 3_821},
+		// These count only the layers that store KV.
+		"gemma-4-e4b": {(20*2*256 + 4*2*512) * 4, 0.29, 0.33, 0},
+		"gemma-4-e2b": {(12*256 + 3*512) * 4, 0.34, 0.36, 0},
 	} {
 		c, err := Config(name)
 		if err != nil {

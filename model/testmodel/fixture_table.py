@@ -76,6 +76,14 @@ WRAPPERS: dict[str, dict[str, Any]] = {
 
 GEMMA = {"sliding_window": 40, "layer_types": ["sliding_attention", "full_attention"]}
 GEMMA4 = GEMMA | {"hidden_size_per_layer_input": 0, "final_logit_softcapping": 5.0}
+GEMMA4_E = GEMMA4 | {
+    "num_hidden_layers": 6,
+    "layer_types": ["sliding_attention", "sliding_attention", "full_attention"] * 2,
+    "num_kv_shared_layers": 3,
+    "use_double_wide_mlp": True,
+    "hidden_size_per_layer_input": 13,
+    "vocab_size_per_layer_input": 101,
+}
 
 
 def delta(key_heads: int, heads: int, key_dim: int, value_dim: int, layers: str) -> dict[str, Any]:
@@ -319,6 +327,14 @@ FIXTURES = [
         "gemma4_text",
         torch.bfloat16,
         sizes(32, 2, 2, 40, head_dim=16, attention_k_eq_v=True, num_global_key_value_heads=1, **GEMMA4),
+        old_spelling=True,
+        wrapper="gemma4",
+    ),
+    Fixture(
+        "gemma4-e",
+        "gemma4_text",
+        torch.bfloat16,
+        sizes(32, 2, 1, 20, head_dim=16, global_head_dim=32, **GEMMA4_E),
         old_spelling=True,
         wrapper="gemma4",
     ),

@@ -4,6 +4,7 @@ Usage: python make_fixtures.py [NAME ...]   (needs torch and transformers 5)
 """
 
 import json
+import re
 import shutil
 import sys
 import zlib
@@ -89,6 +90,9 @@ def shape_gemma(model: Any, large: bool) -> None:
         if fourth:
             layer.self_attn.q_norm.weight /= layer.self_attn.head_dim**0.5
             layer.layer_scalar.uniform_(0.5, 0.8)
+        if fourth and c.hidden_size_per_layer_input:
+            layer.post_per_layer_input_norm.weight *= 0.7 / len(decoder.layers) ** 0.5
+            layer.layer_scalar += 0.25  # or the first of so many layers would hardly show
         if fourth and c.enable_moe_block:
             layer.router.scale *= c.hidden_size**0.5
             layer.router.per_expert_scale.copy_(torch.linspace(0.6, 1.5, c.num_experts))
@@ -113,6 +117,13 @@ def shape_qwen35(model: Any) -> None:
 def add_draft_head(path: Path) -> None:
     """Add a tensor of the head that Qwen3.5 is published with, and that transformers drops."""
     save_file(load_file(path) | {"mtp.fc.weight": torch.ones(4, 8).bfloat16()}, path, {"format": "pt"})
+
+
+def add_unread_keys(path: Path) -> None:
+    """Give a Gemma 4's layer 3, which stores no KV, the tensors for it, as E2B and E4B are published."""
+    tensors = load_file(path)
+    first = [name for name in tensors if re.search(r"\.0\.self_attn\.[kv]_", name)]
+    save_file(tensors | {name.replace(".0.", ".3."): tensors[name].clone() for name in first}, path, {"format": "pt"})
 
 
 def check_large(model: Any, tokens: torch.Tensor) -> None:
@@ -210,7 +221,8 @@ def respell(config: dict[str, Any]) -> None:
     if config["model_type"] == "gemma4":  # which is published with keys for the global layers
         text = config["text_config"]
         heads = next(iter(text.pop("per_layer_config").values()))
-        text |= {"global_head_dim": heads["head_dim"], "num_global_key_value_heads": heads["num_key_value_heads"]}
+        text["global_head_dim"] = heads["head_dim"]
+        text["num_global_key_value_heads"] = heads.get("num_key_value_heads")
         return
     config.pop("layer_types", None)
     if config["model_type"] == "gemma3_text":
@@ -263,6 +275,8 @@ def make(fixture: Fixture, folder: Path) -> None:
     options: dict[str, Any] = {"dtype": torch.float32, "attn_implementation": "eager"}
     if fixture.wrapper == "qwen3_5":
         add_draft_head(folder / "model.safetensors")
+    if fixture.options.get("num_kv_shared_layers"):
+        add_unread_keys(folder / "model.safetensors")
     if fixture.mxfp4:
         store_mxfp4(folder / "model.safetensors")
         config["quantization_config"] = {"quant_method": "mxfp4"}

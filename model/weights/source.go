@@ -48,14 +48,16 @@ func (t Tensor) isMatrix() bool { return t.Layout == RowMajor || t.Layout == Tra
 // Quantisable reports whether a tensor is quantised with the rest of its model. A router is only if it is stored so.
 func (t Tensor) Quantisable() bool { return t.isMatrix() && t.Kind != Router }
 
-// Kind sets apart the matrices of a layer with experts.
+// Kind sets apart the matrices that not every token goes through, and routers.
 type Kind uint8
 
 // The kinds.
 const (
-	Dense  Kind = iota // any other tensor
-	Router             // it scores the experts
-	Expert             // it is read only for the tokens that choose its expert
+	Dense      Kind = iota // any other tensor
+	Router                 // it scores the experts
+	Expert                 // it is read only for the tokens that choose its expert
+	Table                  // an embedding, or the head
+	LayerTable             // the per-layer embeddings
 )
 
 // Layout is how a tensor is stored.

@@ -1,6 +1,8 @@
 package executor
 
 import (
+	"slices"
+
 	"github.com/nearkv/nearkv/device"
 	"github.com/nearkv/nearkv/internal/step"
 )
@@ -29,6 +31,8 @@ func (e *Executor) CarveStreamBuffer(pages int) (left, streamPages int) {
 //
 // Saves come first, and run a layer ahead of the rest, whose rows may write to the same pages. With several
 // groups, a page's next owner may have any layer in any plane, so all saves end before the first layer.
+//
+// A layer that stores no KV has only streamed rounds. They fetch every page, with what its source stored in this step.
 type transfers struct {
 	executor *Executor
 	main     *subBatch
@@ -50,21 +54,28 @@ type progress struct{ fetch, fetched, store, stored int }
 type turn struct {
 	*round
 	layer int
+	copies
+}
+
+// copies is the pages that a turn fetches from its worker, and those that it stores there.
+type copies struct {
+	fetchFrom, fetchTo []step.PageID
+	storeFrom, storeTo []step.PageID
+	partial            []device.PartialPage // among those that are stored
 }
 
 // round is some pages of one worker, and the device's pages that stand for them.
 type round struct {
 	*remote
-	group              int32
-	fetchFrom, fetchTo []step.PageID
-	storeFrom, storeTo []step.PageID
-	partial            []device.PartialPage // among those that are stored
-	buffered           bool                 // the device's pages are in the stream buffer
+	group    int32
+	copies        // for a layer that stores KV
+	buffered bool // the device's pages are in the stream buffer
 
 	// A streamed round has its pages in the stream buffer, and the rows attend to them there.
 	batch      step.Batch
 	batchIndex int
 	pages      []step.PageID // of the stream buffer; backs the queries' spans
+	origins    []step.PageID // of those, on the worker
 	spans      []step.Span
 	rows       []int32
 }
@@ -81,9 +92,10 @@ func (t *transfers) newRound(place step.Place, group int32, streamed bool) *roun
 	r := t.rounds[t.count]
 	t.count++
 	*r = round{
-		remote: t.executor.remotes[place-1], group: group, buffered: streamed, fetchFrom: r.fetchFrom[:0], fetchTo: r.fetchTo[:0], storeFrom: r.storeFrom[:0], storeTo: r.storeTo[:0],
-		batch:   step.Batch{Streamed: streamed, Tokens: t.main.batch.Tokens, Positions: t.main.batch.Positions, Queries: r.batch.Queries[:0]},
-		partial: r.partial[:0], pages: r.pages[:0], spans: r.spans[:0], rows: r.rows[:0],
+		remote: t.executor.remotes[place-1], group: group, buffered: streamed,
+		copies: copies{r.fetchFrom[:0], r.fetchTo[:0], r.storeFrom[:0], r.storeTo[:0], r.partial[:0]},
+		batch:  step.Batch{Streamed: streamed, Tokens: t.main.batch.Tokens, Positions: t.main.batch.Positions, Queries: r.batch.Queries[:0]},
+		pages:  r.pages[:0], origins: r.origins[:0], spans: r.spans[:0], rows: r.rows[:0],
 	}
 	return r
 }
@@ -117,8 +129,13 @@ func (t *transfers) order(saves, others []*round) {
 	layout := t.executor.setup.Layout
 	add := func(rounds []*round, layer int) {
 		for _, r := range rounds {
-			if layer < layout.Layers() && int(r.group) == layout.GroupOf(layer) {
-				t.turns = append(t.turns, turn{r, layer})
+			switch {
+			case layer >= layout.Layers() || int(r.group) != layout.GroupOf(layer):
+			case layout.Stores(layer):
+				t.turns = append(t.turns, turn{r, layer, r.copies})
+			case r.batch.Streamed:
+				t.flushStores(r, layer)
+				t.turns = append(t.turns, turn{r, layer, copies{fetchFrom: r.origins, fetchTo: r.pages}})
 			}
 		}
 	}
@@ -135,6 +152,14 @@ func (t *transfers) order(saves, others []*round) {
 		add(others, layer)
 		add(saves, layer+ahead)
 		t.ends = append(t.ends, len(t.turns))
+	}
+}
+
+// flushStores adds empty turns until the next turn's fetch, which is requested two turns ahead, follows every store.
+func (t *transfers) flushStores(r *round, layer int) {
+	stores := func(earlier turn) bool { return len(earlier.storeTo) > 0 }
+	for slices.ContainsFunc(t.turns[max(0, len(t.turns)-2):], stores) {
+		t.turns = append(t.turns, turn{round: t.newRound(step.Place(r.index+1), r.group, false), layer: layer})
 	}
 }
 
@@ -205,7 +230,7 @@ func (r *round) addPage(chunk *step.Chunk, row, position int, page step.PageID) 
 		r.spans = append(r.spans, step.Span{Group: r.group, First: position})
 		spans++
 	}
-	r.pages = append(r.pages, buffered)
+	r.pages, r.origins = append(r.pages, buffered), append(r.origins, page)
 	last := &r.spans[len(r.spans)-1]
 	last.Pages = r.pages[len(r.pages)-len(last.Pages)-1:]
 	query.Spans = r.spans[len(r.spans)-spans:]

@@ -26,6 +26,7 @@ func EncodeOpen(lease *step.Lease) *workerv1.Open {
 	for _, g := range lease.Layout.Groups {
 		group := &workerv1.Group{
 			Heads: uint32(g.Heads), KvHeads: uint32(g.KVHeads), HeadDim: uint32(g.HeadDim), Window: uint32(min(g.Window, MaxPosition)), Scale: g.Scale,
+			Readers: uint32(g.Readers),
 		}
 		for _, layer := range g.Layers {
 			group.Layers = append(group.Layers, uint32(layer))
@@ -51,7 +52,7 @@ func DecodeOpen(open *workerv1.Open) (*step.Layout, error) {
 	}
 	var groups []step.Group
 	for _, g := range open.Groups {
-		group := step.Group{Shape: step.Shape{
+		group := step.Group{Readers: int(g.GetReaders()), Shape: step.Shape{
 			Heads: int(g.GetHeads()), KVHeads: int(g.GetKvHeads()), HeadDim: int(g.GetHeadDim()), Window: int(g.GetWindow()), Scale: g.GetScale(),
 			Format: step.KVFormat(slices.Index(KVFormats, open.KvFormat)), BFloat16: open.Bfloat16,
 		}}

@@ -38,6 +38,7 @@ FAMILIES = {
     "ministral3": ["--outtype", "f32"],
     "gemma3": ["--outtype", "bf16"],
     "gemma4": ["--outtype", "bf16"],
+    "gemma4-e": ["--outtype", "bf16"],
     "gemma4-moe": ["--outtype", "bf16"],
     "qwen3.5": ["--outtype", "bf16"],
     "qwen3.5-moe": ["--outtype", "bf16", "--no-mtp"],

@@ -696,7 +696,11 @@ type Group struct {
 	// The number of positions that a row sees, its own included, or 0 for all.
 	Window uint32 `protobuf:"varint,5,opt,name=window,proto3" json:"window,omitempty"`
 	// The factor of scores, or 0 for 1/sqrt(head_dim).
-	Scale         float32 `protobuf:"fixed32,6,opt,name=scale,proto3" json:"scale,omitempty"`
+	Scale float32 `protobuf:"fixed32,6,opt,name=scale,proto3" json:"scale,omitempty"`
+	// How many of the layers, the last in the list, store no KV and take no room in
+	// a page. They use the pages of the last layer that does store. An Attend for
+	// one of them ignores the keys and values in its rows.
+	Readers       uint32 `protobuf:"varint,7,opt,name=readers,proto3" json:"readers,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -769,6 +773,13 @@ func (x *Group) GetWindow() uint32 {
 func (x *Group) GetScale() float32 {
 	if x != nil {
 		return x.Scale
+	}
+	return 0
+}
+
+func (x *Group) GetReaders() uint32 {
+	if x != nil {
+		return x.Readers
 	}
 	return 0
 }
@@ -1687,14 +1698,15 @@ const file_nearkv_worker_v1_worker_proto_rawDesc = "" +
 	"\bbfloat16\x18\n" +
 	" \x01(\bR\bbfloat16\x12/\n" +
 	"\x06groups\x18\v \x03(\v2\x17.nearkv.worker.v1.GroupR\x06groups\x12\x16\n" +
-	"\x06planes\x18\f \x01(\rR\x06planesJ\x04\b\x03\x10\a\"\x99\x01\n" +
+	"\x06planes\x18\f \x01(\rR\x06planesJ\x04\b\x03\x10\a\"\xb3\x01\n" +
 	"\x05Group\x12\x16\n" +
 	"\x06layers\x18\x01 \x03(\rR\x06layers\x12\x14\n" +
 	"\x05heads\x18\x02 \x01(\rR\x05heads\x12\x19\n" +
 	"\bkv_heads\x18\x03 \x01(\rR\akvHeads\x12\x19\n" +
 	"\bhead_dim\x18\x04 \x01(\rR\aheadDim\x12\x16\n" +
 	"\x06window\x18\x05 \x01(\rR\x06window\x12\x14\n" +
-	"\x05scale\x18\x06 \x01(\x02R\x05scale\"\xc0\x01\n" +
+	"\x05scale\x18\x06 \x01(\x02R\x05scale\x12\x18\n" +
+	"\areaders\x18\a \x01(\rR\areaders\"\xc0\x01\n" +
 	"\x06Opened\x12\x14\n" +
 	"\x05epoch\x18\x01 \x01(\x06R\x05epoch\x12\x14\n" +
 	"\x05pages\x18\x02 \x01(\rR\x05pages\x12\x18\n" +
