@@ -12,7 +12,7 @@ import (
 func TestShapesHaveThePublishedParameterCounts(t *testing.T) {
 	want := []int64{ // transformers does not count the factor after each of Gemma 4's layers
 		46_702_792_704, 34_660_610_688, 30_532_122_624, 25_233_141_760 + 30, 20_914_757_184, 1_334_628_352,
-		30_697_345_280 + 60, 27_009_346_304, 26_895_998_464, 8_489_553_920,
+		30_697_345_280 + 60, 27_009_346_304, 26_895_998_464, 8_489_553_920, 7_463_013_376 + 42, 4_628_569_344 + 35,
 		8_030_261_248, 6_738_415_616, 3_212_749_824, 1_235_814_400, 134_515_008, 361_088,
 	}
 	if entries, _ := files.ReadDir("."); len(entries) != len(want) || len(Names()) != len(want) {
@@ -91,8 +91,8 @@ func TestGemmaHoldsLittleKVAndReadsItsActiveWeights(t *testing.T) {
 		"gemma-4-31b":     {(50*16*256 + 10*4*512) * 4, 0.119, 0.13, 30_696},
 		"gemma-4-26b-a4b": {(25*8*256 + 5*2*512) * 4, 0.119, 0.15, 3_821},
 		// These count only the layers that store KV.
-		"gemma-4-e4b": {(20*2*256 + 4*2*512) * 4, 0.29, 0.33, 0},
-		"gemma-4-e2b": {(12*256 + 3*512) * 4, 0.34, 0.36, 0},
+		"gemma-4-e4b": {(20*2*256 + 4*2*512) * 4, 0.29, 0.31, 4_643},
+		"gemma-4-e2b": {(12*256 + 3*512) * 4, 0.34, 0.35, 2_279},
 	} {
 		c, err := Config(name)
 		if err != nil {
