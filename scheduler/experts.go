@@ -190,7 +190,7 @@ func (l *loop) startExperts(s *settings, x *executor.HostExperts) error {
 	if gpu, ok := x.Device.(device.Autonomous); ok && gpu.CannotRing() != nil {
 		l.log.Warn("the GPU cannot ring for experts itself, so each such layer ends a launch, which is slower", zap.Error(gpu.CannotRing()))
 	}
-	l.setup.StreamExpertsFrom = s.experts.streamFrom
+	l.setup.HostExpertLayers, l.setup.StreamExpertsFrom = l.split.Mixtures, s.experts.streamFrom
 	if !l.split.Streamed || s.experts.streamFrom > 0 {
 		return nil
 	}

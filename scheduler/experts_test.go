@@ -113,15 +113,46 @@ func TestOnlyTheExpertsThatHaveToGoToTheHost(t *testing.T) {
 
 // withHostExperts returns an A10G beside one socket, which has all the experts of a small model.
 func withHostExperts(t *testing.T, config Config) *world {
-	m, err := shapes.Config("granite-3.1-1b-a400m")
+	config.Model, config.CPUMoE = "granite-3.1-1b-a400m", true
+	return besideOneSocket(t, sim.A10G, config)
+}
+
+// besideOneSocket returns a card whose worker shares its cores with the experts on the host.
+func besideOneSocket(t *testing.T, card sim.Card, config Config) *world {
+	m, err := shapes.Config(config.Model)
 	must(t, err)
-	config.Model, config.CPUMoE, config.DeviceKVTokens, config.MaxModelLen, config.MaxNumBatchedTokens = "granite", true, 26_400, 2048, 2048
+	config.DeviceKVTokens, config.MaxModelLen, config.MaxNumBatchedTokens = 26_400, 2048, 2048
 	v, err := Simulate(config, m, &sim.Rig{
-		Card: sim.A10G, DType: step.Float16, Experts: sim.Socket, Hosts: []sim.Host{{Processor: sim.Socket, KVBytes: 128 << 30, Latency: 2 * time.Microsecond}},
+		Card: card, DType: step.Float16, Experts: sim.Socket, Hosts: []sim.Host{{Processor: sim.Socket, KVBytes: 128 << 30, Latency: 2 * time.Microsecond}},
 	})
 	must(t, err)
 	v.setup.TPOT = step.NoTPOT
 	return &world{v, v.Clock, v.workers[0]}
+}
+
+// Serial and asymmetric are the best fixed strategies at these loads.
+func TestAutoKeepsUpWithExpertsOnTheHost(t *testing.T) {
+	if race.Enabled {
+		t.Skip("it runs on one goroutine, and the audit is slow")
+	}
+	for name, c := range map[string]struct {
+		card             sim.Card
+		layers           string
+		requests, output int
+	}{
+		"each step with a prompt copies the experts": {sim.A10G, "36", 150, 32},
+		"the last few requests must not start late":  {sim.A10G, "36", 150, 200},
+		"only some layers can hide attention":        {sim.H100, "8", 500, 200},
+	} {
+		rates := map[string]float64{}
+		for _, strategy := range []string{"serial", "asymmetric", "auto"} {
+			w := besideOneSocket(t, c.card, Config{Model: "qwen3-30b-a3b", NCPUMoE: c.layers, Strategy: strategy})
+			rates[strategy] = w.throughput(t, c.requests, c.output)
+		}
+		if share := rates["auto"] / max(rates["serial"], rates["asymmetric"]); !(share >= 0.97) {
+			t.Errorf("%s: auto is predicted to give %.3f of the best: %v", name, share, rates)
+		}
+	}
 }
 
 // A controller that let attention hide under the other sub-batch's experts would err by a fifth with symmetric.

@@ -19,6 +19,8 @@ type Advice struct {
 	Demand Demand
 	Quota  Quota
 	Avoid  []Place // workers that wait for their cores, and whose sequences should go to the others
+	// FillsSteps says that prompts are not to be spread over more steps than they need, since each such step copies the experts.
+	FillsSteps bool
 }
 
 // Quota is how many sequences the workers should hold.

@@ -52,6 +52,7 @@ type Setup struct {
 	SharedCores bool
 	// ExpertsShareCores says that experts on the host and the workers do, and share the memory's bandwidth too.
 	ExpertsShareCores bool
+	HostExpertLayers  int // those whose experts are on the host
 	StreamExpertsFrom int // rows in a batch; 0 if no experts can be streamed through the device
 
 	Strategy Strategy

@@ -62,13 +62,22 @@ func (c *costs) dense(rows float64) float64 {
 	return low*c.device.costs[unit] + high*c.device.costs[unit+1]
 }
 
-// experts returns the part of that time in which experts have the workers' cores and memory.
-func (c *costs) experts(rows float64) float64 {
-	if !c.setup.ExpertsShareCores || c.setup.StreamsExperts(int(rows)) {
-		return 0
+// experts returns the part of that time which is the host's experts, and the part of this in which they have the workers' cores and memory.
+// Streaming them takes about as long as the cores do for the most rows that are not streamed.
+func (c *costs) experts(rows float64) (all, onCores float64) {
+	if c.expertShares == nil {
+		return 0, 0
 	}
-	unit, _, _ := c.knots(rows)
-	return c.expertShares[unit-step.DeviceDense] * c.dense(rows)
+	streamed, like := c.setup.StreamsExperts(int(rows)), rows
+	if streamed {
+		like = float64(c.setup.StreamExpertsFrom - 1)
+	}
+	unit, _, _ := c.knots(like)
+	all = min(c.dense(rows), c.expertShares[unit-step.DeviceDense]*c.dense(like))
+	if streamed || !c.setup.ExpertsShareCores {
+		return all, 0
+	}
+	return all, all
 }
 
 func (c *costs) layers() float64 { return float64(c.setup.Layout.Layers()) }
@@ -105,8 +114,8 @@ func (c *costs) crossing(pages, copies float64) float64 {
 // parts is a load's times, over all layers.
 type parts struct {
 	dense, own, away [step.SubBatches]float64 // away: from a sub-batch's export until its slowest worker has answered
-	busiest          float64                  // of the workers, with any experts that its cores run
-	experts          float64                  // their part of that, and of dense
+	experts, onCores [step.SubBatches]float64 // parts of dense, as costs.experts returns them
+	busiest          float64                  // of the workers
 	heads            float64
 	queued           bool // the device waits for copies that are behind the second sub-batch's attention
 }
@@ -130,7 +139,7 @@ func (c *costs) split(l *load) (p parts) {
 		if sub := &l.subBatches[i]; sub.rows > 0 {
 			p.dense[i], p.own[i] = c.dense(sub.rows), c.layers()*(sub.Tokens*d[step.DeviceToken]+sub.Pairs*d[step.DevicePair])
 			p.heads += c.head(sub.sampled)
-			p.experts += c.experts(sub.rows)
+			p.experts[i], p.onCores[i] = c.experts(sub.rows)
 		}
 	}
 	p.own[0] += c.crossing(0, l.copyCount())
@@ -144,7 +153,7 @@ func (c *costs) split(l *load) (p parts) {
 				total += busy
 			}
 		}
-		p.busiest = max(p.busiest, total+p.experts)
+		p.busiest = max(p.busiest, total)
 		p.queued = p.queued || pages > 0 && l.subBatches[1].workers[w].rows > 0
 	}
 	return p
@@ -160,22 +169,46 @@ func (c *costs) predict(l *load, strategy step.Strategy) float64 {
 // combine is predict, for a load that has been split.
 func (c *costs) combine(l *load, p *parts, strategy step.Strategy) float64 {
 	slow := c.device.slowdown(c.contention(p, strategy))
-	heads, busy := slow*p.heads, slow*(p.device()-p.heads)
+	heads, busy, onCores := slow*p.heads, slow*(p.device()-p.heads), p.onCores[0]+p.onCores[1]
 	switch {
 	case strategy == step.Delayed && l.subBatches[1].rows > 0:
 		delayed := c.dense(l.subBatches[0].rows+l.subBatches[1].rows) - c.dense(l.subBatches[0].rows) + p.own[1] + c.head(l.subBatches[1].sampled)
 		pass := slow*(c.head(l.subBatches[0].sampled)+p.dense[0]+delayed/c.layers()) + max(slow*p.own[0], p.away[0])
-		if c.setup.SharedCores || p.queued || p.experts > 0 {
+		if c.setup.SharedCores || p.queued || onCores > 0 {
 			return pass + p.away[1]/c.layers()
 		}
 		return max(pass, p.away[1]/c.layers()/float64(max(1, c.setup.DelayDepth)))
 	case c.setup.SharedCores:
-		return heads + busy + max(p.away[0]+p.away[1], p.busiest-p.experts)
+		return heads + busy + max(p.away[0]+p.away[1], p.busiest)
 	case strategy == step.Serial:
-		return heads + max(busy+p.away[0], p.busiest)
+		return heads + max(busy+p.away[0], p.busiest+onCores)
 	}
-	// Each sub-batch is a cycle through the device and its workers, and the slowest cycle or resource sets the pace.
-	return heads + max(busy, p.busiest, slow*p.dense[0]+p.away[0], slow*p.dense[1]+p.away[1])
+	if c.expertShares == nil {
+		return heads + p.overlapped(slow)
+	}
+	// What attention one layer has no room to hide, another cannot hide for it.
+	share := float64(c.setup.HostExpertLayers) / c.layers()
+	with, without := p.ofLayers(share), p.ofLayers(1-share)
+	with.onCores = p.onCores
+	for i, seconds := range p.experts {
+		with.dense[i] += seconds
+	}
+	return heads + with.overlapped(slow) + without.overlapped(slow)
+}
+
+// ofLayers returns the times of a share of the layers, without the host's experts.
+func (p *parts) ofLayers(share float64) (some parts) {
+	for i := range p.dense {
+		some.dense[i], some.own[i], some.away[i] = share*(p.dense[i]-p.experts[i]), share*p.own[i], share*p.away[i]
+	}
+	some.busiest = share * p.busiest
+	return some
+}
+
+// overlapped returns the layers' time. Each sub-batch is a cycle through the device and its workers, and the slowest
+// cycle or resource sets the pace. Experts on the workers' cores wait for the other sub-batch's attention, and so are part of its cycle.
+func (p *parts) overlapped(slow float64) float64 {
+	return max(slow*(p.device()-p.heads), p.busiest+p.onCores[0]+p.onCores[1], slow*p.dense[0]+p.away[0]+p.onCores[1], slow*p.dense[1]+p.away[1]+p.onCores[0])
 }
 
 // observe corrects the costs from what a step of this load took.

@@ -64,7 +64,7 @@ func (c *Controller) Expect(demand step.Demand) {
 		}
 	}
 	demand.WorkerTokens = tokens
-	c.advice = step.Advice{Demand: demand, Avoid: stalled}
+	c.advice = step.Advice{Demand: demand, Avoid: stalled, FillsSteps: c.setup.StreamsExperts(c.setup.MaxRows)}
 	d := &c.advice.Demand
 
 	rows := min(float64(d.Sequences), max(1, math.Floor(float64(d.DeviceTokens)/c.footprint(d))))
@@ -133,8 +133,12 @@ func (c *Controller) search(d *step.Demand) (found, followed steadyState) {
 	}
 	best := bar
 	try := func(most float64, flex bool) {
-		for away := 0.0; away < most; {
-			away = min(most, math.Ceil(away*1.2+0.5))
+		for away, rung := 0.0, 0.0; away < most; {
+			// They grow by a fifth. Between those come the fewest that leave no request waiting, and the number that is followed.
+			if away == rung {
+				rung = min(most, math.Ceil(rung*1.2+0.5))
+			}
+			away = leastAbove(away, rung, n-fit, float64(c.forecast.Sequences))
 			own := min(n-away, fit)
 			perToken := c.steadyTokenTime(d, own, away, limit, transfer*away/(own+away), flex)*c.smallerBatchGain(d, own) + prompt
 			shortensQueue := own == fit && !flex && perToken < min(bar, best*tie)
@@ -160,6 +164,17 @@ func (c *Controller) search(d *step.Demand) (found, followed steadyState) {
 		return found, found
 	}
 	return found, followed
+}
+
+// leastAbove returns the least of some numbers that is above a floor.
+func leastAbove(floor float64, numbers ...float64) float64 {
+	least := math.Inf(1)
+	for _, x := range numbers {
+		if x > floor {
+			least = min(least, x)
+		}
+	}
+	return least
 }
 
 // smallerBatchGain returns how much faster, if at all, the device alone is predicted to be with only own

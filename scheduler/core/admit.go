@@ -100,7 +100,7 @@ func (c *Core) chooseTier(s *Sequence, h *hit) Tier {
 // Rows that decode ride almost free in a step that reads a prompt, so prompts that
 // are in no hurry are best spread over many steps.
 func (c *Core) spreadsPrefill(s *Sequence, rows int) bool {
-	return c.Mode == ByQuota && s.tier == OnWorkers && rows-c.queue.totals.sequences >= max(1, c.MaxRows/4)
+	return c.Mode == ByQuota && !c.draft.advice.FillsSteps && s.tier == OnWorkers && rows-c.queue.totals.sequences >= max(1, c.MaxRows/4)
 }
 
 // bypass starts the shortest waiting request on a worker, if the controller agrees. The first in
