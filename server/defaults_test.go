@@ -69,6 +69,11 @@ func TestSuppressedTokensAreNeverDrawn(t *testing.T) {
 	}
 	want(chatPath, hello+`, "logit_bias": {"99": 2}`, 2)
 	want(chatPath, hello+`, "min_tokens": 1, "ignore_eos": true, "stop_token_ids": [99]`, never)
+
+	_, err := generator(t, engine).Generate(t.Context(), Request{Text: "x"})
+	if got := <-edits; err != nil || !slices.Equal(got, []step.Edit{{Token: 98, Penalty: 1, Bias: never}, {Token: 99, Penalty: 1, Bias: never}}) {
+		t.Errorf("without HTTP: got %v and %v", got, err)
+	}
 }
 
 func TestWhereSamplingDefaultsComeFrom(t *testing.T) {

@@ -10,6 +10,7 @@ import (
 	"unicode/utf8"
 
 	"github.com/nearkv/nearkv/internal/step"
+	"github.com/nearkv/nearkv/model/checkpoint"
 	"github.com/nearkv/nearkv/scheduler"
 	"github.com/nearkv/nearkv/server/chat"
 	"github.com/nearkv/nearkv/server/core"
@@ -20,6 +21,7 @@ type Generator struct{ model *core.Model }
 
 // Request is a prompt, given as one of Messages, Text and Tokens, and how to continue it.
 // The model's generation_config.json sets no defaults: the zero values take the most likely token each time.
+// Only its suppress_tokens apply, which are never drawn.
 type Request struct {
 	Messages []Message // go through the model's chat template
 	Text     string    // is continued as it is
@@ -78,7 +80,11 @@ func NewGenerator(engine *scheduler.Engine) (*Generator, error) {
 }
 
 func newGenerator(engine step.Service) (*Generator, error) {
-	model, err := core.Load(engine, core.Options{NeutralSampling: true})
+	suppressed, err := checkpoint.OnlySuppressed(engine.Model().Dir)
+	if err != nil {
+		return nil, err
+	}
+	model, err := core.Load(engine, core.Options{NeutralSampling: true, SamplingOverride: suppressed})
 	if err != nil {
 		return nil, err
 	}

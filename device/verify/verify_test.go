@@ -77,6 +77,10 @@ func (f *flawed) SoftCap(rows device.Buffer, limit float32) {
 	f.launch("soft_cap", func() { f.Device.SoftCap(rows, limit) })
 }
 
+func (f *flawed) Assign(dst, src device.Buffer) {
+	f.launch("assign", func() { f.Device.Assign(dst, src) })
+}
+
 func (f *flawed) Attend(out, qkv device.Buffer, layer int) {
 	f.launch("attend", func() { f.Device.Attend(out, qkv, layer) })
 }
@@ -187,6 +191,7 @@ func TestSlightFaultsAreFoundAndNamed(t *testing.T) {
 		"a snapshot one row early":         {fault{run: func(r *step.Run) { r.States.SnapshotRows = min(r.States.SnapshotRows, 18) }}, "delta", "Gated DeltaNet"},
 		"a state that is not its source's": {fault{run: func(r *step.Run) { r.States.From = min(r.States.From, 1) * r.States.To }}, "delta", "Gated DeltaNet"},
 		"no gates":                         {fault{skip: "gate"}, "gate", "sigmoid gates"},
+		"no assignment":                    {fault{skip: "assign"}, "assign", "assigning"},
 		"no soft cap":                      {fault{skip: "soft_cap"}, "soft_cap", "a soft cap"},
 		"values stay scaled":               {fault{skip: "finish_attention"}, "finish_attention", "merging"},
 		"no top-p":                         {sampling(func(s *step.Sampling) { s.TopP = 1 }), "sample", "top-p"},

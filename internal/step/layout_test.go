@@ -118,6 +118,35 @@ func TestEveryLayerKeepsItsShapeAndTheWidestWindowIsFirst(t *testing.T) {
 	}
 }
 
+// The layers are those of Gemma 4 E2B.
+func TestReadersTakeNoRoomAndFindTheLastLayerOfTheirShape(t *testing.T) {
+	layers := everyNth(35, 5, Shape{Heads: 8, KVHeads: 1, HeadDim: 256, Window: 512}, Shape{Heads: 8, KVHeads: 1, HeadDim: 512})
+	l, err := NewLayoutWithReaders(layers, 20)
+	if err != nil {
+		t.Fatal(err)
+	}
+	if got, want := l.TokenBytes(), int64(12*256+3*512)*4; got != want {
+		t.Errorf("a token takes %d bytes, want %d", got, want)
+	}
+	for layer := range layers {
+		want := min(layer, 13)
+		if layers[layer].Window == 0 {
+			want = min(layer, 14)
+		}
+		plane, before := l.Locate(layer)
+		wantPlane, wantBefore := l.Locate(want)
+		if l.Source(layer) != want || l.GroupOf(layer) != l.GroupOf(want) || plane != wantPlane || before != wantBefore {
+			t.Errorf("layer %d reads layer %d, want %d and its place", layer, l.Source(layer), want)
+		}
+	}
+	if _, err := NewLayoutWithReaders(layers, 31); err == nil {
+		t.Error("layer 4 has nothing to read, but was taken")
+	}
+	if _, err := LayoutOf([]Group{{Shape: layers[0], Layers: []int{0}, Readers: 1}}, 1); err == nil {
+		t.Error("a group of only readers was taken")
+	}
+}
+
 func TestPageCountsAgreeWithCountingRowByRow(t *testing.T) {
 	const limit = 300
 	rng := rand.New(rand.NewPCG(1, 1))

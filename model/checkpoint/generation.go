@@ -30,10 +30,12 @@ type Sampling struct {
 // NeutralSampling draws from the model's own distribution.
 var NeutralSampling = Sampling{Temperature: 1, TopP: 1, RepetitionPenalty: 1}
 
+const suppressKey = "suppress_tokens"
+
 // samplingKeys are those of generation_config.json that Sampling holds. vLLM takes all but the last.
 var samplingKeys = []string{
 	"temperature", "top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty", "max_new_tokens", "skip_special_tokens",
-	"suppress_tokens",
+	suppressKey,
 }
 
 // unappliedKeys are the other keys that steer transformers, each with the value that changes nothing.
@@ -81,6 +83,19 @@ func ReadSampling(dir string, override SamplingOverride) (Sampling, error) {
 	return s, nil
 }
 
+// OnlySuppressed returns an override that has a model's suppress_tokens, and none of its other defaults.
+func OnlySuppressed(dir string) (SamplingOverride, error) {
+	file, path, err := readGeneration(dir)
+	if err != nil || !file.Has(suppressKey) {
+		return nil, err
+	}
+	override := SamplingOverride{suppressKey: file.values[suppressKey]}
+	if _, err := override.Sampling(); err != nil {
+		return nil, fmt.Errorf("%s: %w", path, err)
+	}
+	return override, nil
+}
+
 func parseSampling(o *Options) (Sampling, error) {
 	within := func(key string, fallback, least, most float64) float64 {
 		v := get(o, key, fallback, "a number")
@@ -106,7 +121,7 @@ func parseSampling(o *Options) (Sampling, error) {
 		TopK:              count("top_k", -1),
 		MaxNewTokens:      count("max_new_tokens", 0),
 		KeepSpecial:       !o.Flag("skip_special_tokens", true),
-		Suppressed:        get[[]step.Token](o, "suppress_tokens", nil, "a list of token ids"),
+		Suppressed:        get[[]step.Token](o, suppressKey, nil, "a list of token ids"),
 	}
 	var unapplied []string
 	for _, key := range slices.Sorted(maps.Keys(unappliedKeys)) {

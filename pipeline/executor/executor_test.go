@@ -242,11 +242,12 @@ func TestPlacementAndStrategyDoNotChangeAnAnswer(t *testing.T) {
 
 // The workers here are never ready before they are waited for.
 func TestDelayedRowsAdvanceALayerInSoManyPasses(t *testing.T) {
-	fixture := testmodel.Named(t, "qwen3")
 	for _, c := range []struct {
+		fixture       string
 		depth, passes int
 		drains        bool
-	}{{1, 3, false}, {3, 7, false}, {3, 2, true}} {
+	}{{"qwen3", 1, 3, false}, {"qwen3", 3, 7, false}, {"qwen3", 3, 2, true}, {"gemma4-e", 1, 7, false}, {"gemma4-e", 1, 4, true}} {
+		fixture := testmodel.Named(t, c.fixture)
 		e, _ := newExecutor(t, fixture)
 		e.setup.DelayDepth = c.depth
 		run(t, e, threePlacements(e, fixture.Tokens, 0, 97))

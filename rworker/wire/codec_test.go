@@ -78,7 +78,7 @@ func TestOpenCarriesTheWholeLayout(t *testing.T) {
 	for _, bfloat16 := range []bool{false, true} {
 		full := step.Shape{Heads: 6, KVHeads: 2, HeadDim: 32, Format: step.KVInt8, BFloat16: bfloat16}
 		windowed := step.Shape{Heads: 4, KVHeads: 1, HeadDim: 16, Window: 70, Scale: 0.3, Format: step.KVInt8, BFloat16: bfloat16}
-		want, err := step.LayoutOf([]step.Group{{Shape: full, Layers: []int{1, 3}}, {Shape: windowed, Layers: []int{4, 0, 2}}}, 2)
+		want, err := step.LayoutOf([]step.Group{{Shape: full, Layers: []int{1, 3}}, {Shape: windowed, Layers: []int{4, 0, 2}, Readers: 1}}, 2)
 		if err != nil {
 			t.Fatal(err)
 		}
