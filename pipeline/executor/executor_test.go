@@ -240,6 +240,19 @@ func TestPlacementAndStrategyDoNotChangeAnAnswer(t *testing.T) {
 	}
 }
 
+// With one round a layer, the first layer that shares KV would fetch its pages before its source has stored them.
+func TestAStreamedLayerSeesWhatItsSourceStoredInTheSameStep(t *testing.T) {
+	fixture := testmodel.Named(t, "gemma4-e")
+	e, _ := newExecutor(t, fixture)
+	from := 0
+	for _, to := range []int{20, 21, 50, 51} {
+		plan := arrange(threePlacements(e, fixture.Tokens, from, to), step.Stream)
+		plan.Chunks = plan.Chunks[1:2]
+		checkResult(t, run(t, e, plan)[0], fixture.Logits[to-1])
+		from = to
+	}
+}
+
 // The workers here are never ready before they are waited for.
 func TestDelayedRowsAdvanceALayerInSoManyPasses(t *testing.T) {
 	for _, c := range []struct {
@@ -330,7 +343,7 @@ func TestALostWorkerFailsOnlyItsOwnChunks(t *testing.T) {
 }
 
 func TestADecodeStepDoesNotAllocate(t *testing.T) {
-	for _, name := range []string{"qwen3", "qwen3-moe", "qwen3.5-moe"} {
+	for _, name := range []string{"qwen3", "qwen3-moe", "qwen3.5-moe", "gemma4-e"} {
 		t.Run(name, func(t *testing.T) { checkAllocations(t, testmodel.Named(t, name)) })
 	}
 }
