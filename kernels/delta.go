@@ -40,18 +40,30 @@ type DeltaToken struct {
 	Decay, Strength      float32
 }
 
+// deltaVectors is the width of the strips of a matrix that vectorKernels.deltaRule takes.
+const deltaVectors = 4
+
 // DeltaRule takes a token through a head's matrix, [key][value], and replaces its value by its output. change is room for a value.
 func (s *Set) DeltaRule(matrix, value, change []float32, t *DeltaToken) {
-	dim := len(value)
-	change = change[:dim]
+	dim, done := len(value), 0
+	matrix, query := matrix[:len(t.Key)*dim], t.Query[:len(t.Key)]
+	if s.deltaRule != nil {
+		done = dim - dim%(deltaVectors*s.lanes)
+		ofValue := t.Strength * t.KeyScale
+		s.deltaRule(value[:done], matrix, query, t.Key, dim, ofValue, -ofValue*t.Decay*t.KeyScale, t.Decay, t.QueryScale)
+	}
+	if done == dim {
+		return
+	}
+	matrix, value, change = matrix[done:], value[done:], change[done:dim]
 	s.Blend(change, value, value, t.Strength, 0)
 	for i, k := range t.Key {
 		s.Blend(change, change, matrix[i*dim:], 1, -t.Strength*t.Decay*t.KeyScale*k)
 	}
 	clear(value)
 	for i, k := range t.Key {
-		row := matrix[i*dim:][:dim]
+		row := matrix[i*dim:][:len(value)]
 		s.Blend(row, row, change, t.Decay, t.KeyScale*k)
-		s.Blend(value, value, row, 1, t.QueryScale*t.Query[i])
+		s.Blend(value, value, row, 1, t.QueryScale*query[i])
 	}
 }

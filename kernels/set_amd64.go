@@ -23,7 +23,7 @@ func assembly(isa host.ISA) *Set {
 			vectorKernels: vectorKernels{
 				moments: avx2Moments, normalize: avx2Normalize, blend: avx2Blend, rotate: avx2Rotate, multiplyAdd: avx2MultiplyAdd,
 				gate: avx2Gate, max: avx2Max, exp2: avx2Exp2, toFloat16: avx2ToFloat16, read: avx2Read, prefetch: x86Prefetch,
-				copyRoundable: avx2CopyRoundable,
+				copyRoundable: avx2CopyRoundable, deltaRule: avx2DeltaRule,
 			},
 			prefetchesNear: cpuid.CPU.VendorID == cpuid.AMD && cpuid.CPU.Family == 0x17,
 		}
@@ -39,7 +39,7 @@ func assembly(isa host.ISA) *Set {
 			vectorKernels: vectorKernels{
 				moments: avx512Moments, normalize: avx512Normalize, blend: avx512Blend, rotate: avx512Rotate, multiplyAdd: avx512MultiplyAdd,
 				gate: avx512Gate, max: avx512Max, exp2: avx512Exp2, toFloat16: avx512ToFloat16, read: avx512Read, prefetch: x86Prefetch,
-				copyRoundable: avx2CopyRoundable, losers: avx512Losers,
+				copyRoundable: avx2CopyRoundable, losers: avx512Losers, deltaRule: avx512DeltaRule,
 			},
 		}
 	case host.AVX512VNNI:

@@ -22,6 +22,8 @@ func avx2Read(x []float32, distance int) float32
 
 func avx2MultiplyAdd(steps int, x float32) float32
 
+func avx2DeltaRule(value []float32, matrix []float32, query []float32, key []float32, stride int, ofValue float32, ofRecalled float32, decay float32, queryScale float32)
+
 func avx512Moments(x []float32, shift float32) (sum float32, squares float32)
 
 func avx512Normalize(dst []float32, x []float32, weight []float32, shift float32, scale float32)
@@ -41,6 +43,8 @@ func avx512ToFloat16(dst []uint16, x []float32)
 func avx512Read(x []float32, distance int) float32
 
 func avx512MultiplyAdd(steps int, x float32) float32
+
+func avx512DeltaRule(value []float32, matrix []float32, query []float32, key []float32, stride int, ofValue float32, ofRecalled float32, decay float32, queryScale float32)
 
 func avx512ToBFloat16(dst []uint16, x []float32)
 

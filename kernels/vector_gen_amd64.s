@@ -487,6 +487,109 @@ end20:
 	VZEROUPPER
 	RET
 
+// func avx2DeltaRule(value []float32, matrix []float32, query []float32, key []float32, stride int, ofValue float32, ofRecalled float32, decay float32, queryScale float32)
+// Requires: AVX, FMA3
+TEXT ·avx2DeltaRule(SB), NOSPLIT, $0-120
+	VBROADCASTSS ofValue+104(FP), Y11
+	VBROADCASTSS ofRecalled+108(FP), Y12
+	VBROADCASTSS decay+112(FP), Y13
+	VBROADCASTSS queryScale+116(FP), Y14
+	MOVQ         value_base+0(FP), AX
+	MOVQ         matrix_base+24(FP), CX
+	MOVQ         query_base+48(FP), DX
+	MOVQ         key_base+72(FP), BX
+	MOVQ         stride+96(FP), SI
+	SHLQ         $0x02, SI
+	MOVQ         value_len+8(FP), DI
+	CMPQ         DI, $0x20
+	JL           end22
+
+loop21:
+	VXORPS Y0, Y0, Y0
+	VXORPS Y4, Y4, Y4
+	VXORPS Y1, Y1, Y1
+	VXORPS Y5, Y5, Y5
+	VXORPS Y2, Y2, Y2
+	VXORPS Y6, Y6, Y6
+	VXORPS Y3, Y3, Y3
+	VXORPS Y7, Y7, Y7
+	MOVQ   CX, R8
+	MOVQ   $0x00000000, R9
+	MOVQ   key_len+80(FP), R10
+	CMPQ   R10, $0x01
+	JL     end24
+
+loop23:
+	VBROADCASTSS (BX)(R9*4), Y8
+	VFMADD231PS  (R8), Y8, Y0
+	VFMADD231PS  32(R8), Y8, Y1
+	VFMADD231PS  64(R8), Y8, Y2
+	VFMADD231PS  96(R8), Y8, Y3
+	ADDQ         SI, R8
+	INCQ         R9
+	SUBQ         $0x01, R10
+	CMPQ         R10, $0x01
+	JGE          loop23
+
+end24:
+	VMULPS      Y12, Y0, Y0
+	VFMADD231PS (AX), Y11, Y0
+	VMULPS      Y12, Y1, Y1
+	VFMADD231PS 32(AX), Y11, Y1
+	VMULPS      Y12, Y2, Y2
+	VFMADD231PS 64(AX), Y11, Y2
+	VMULPS      Y12, Y3, Y3
+	VFMADD231PS 96(AX), Y11, Y3
+	MOVQ        CX, R8
+	MOVQ        $0x00000000, R9
+	MOVQ        key_len+80(FP), R10
+	CMPQ        R10, $0x01
+	JL          end26
+
+loop25:
+	VBROADCASTSS (BX)(R9*4), Y8
+	VBROADCASTSS (DX)(R9*4), Y9
+	VMULPS       (R8), Y13, Y10
+	VFMADD231PS  Y0, Y8, Y10
+	VMOVUPS      Y10, (R8)
+	VFMADD231PS  Y10, Y9, Y4
+	VMULPS       32(R8), Y13, Y10
+	VFMADD231PS  Y1, Y8, Y10
+	VMOVUPS      Y10, 32(R8)
+	VFMADD231PS  Y10, Y9, Y5
+	VMULPS       64(R8), Y13, Y10
+	VFMADD231PS  Y2, Y8, Y10
+	VMOVUPS      Y10, 64(R8)
+	VFMADD231PS  Y10, Y9, Y6
+	VMULPS       96(R8), Y13, Y10
+	VFMADD231PS  Y3, Y8, Y10
+	VMOVUPS      Y10, 96(R8)
+	VFMADD231PS  Y10, Y9, Y7
+	ADDQ         SI, R8
+	INCQ         R9
+	SUBQ         $0x01, R10
+	CMPQ         R10, $0x01
+	JGE          loop25
+
+end26:
+	VMULPS  Y14, Y4, Y4
+	VMOVUPS Y4, (AX)
+	VMULPS  Y14, Y5, Y5
+	VMOVUPS Y5, 32(AX)
+	VMULPS  Y14, Y6, Y6
+	VMOVUPS Y6, 64(AX)
+	VMULPS  Y14, Y7, Y7
+	VMOVUPS Y7, 96(AX)
+	ADDQ    $0x00000080, AX
+	ADDQ    $0x00000080, CX
+	SUBQ    $0x20, DI
+	CMPQ    DI, $0x20
+	JGE     loop21
+
+end22:
+	VZEROUPPER
+	RET
+
 // func avx512Moments(x []float32, shift float32) (sum float32, squares float32)
 // Requires: AVX, AVX512DQ, AVX512F
 TEXT ·avx512Moments(SB), NOSPLIT, $0-40
@@ -497,9 +600,9 @@ TEXT ·avx512Moments(SB), NOSPLIT, $0-40
 	MOVQ         x_base+0(FP), CX
 	MOVQ         x_len+8(FP), DX
 	CMPQ         DX, $0x10
-	JL           end22
+	JL           end28
 
-loop21:
+loop27:
 	VMOVUPS     (CX)(AX*4), Z0
 	VADDPS      Z0, Z1, Z1
 	VSUBPS      Z8, Z0, Z0
@@ -507,9 +610,9 @@ loop21:
 	ADDQ        $0x10, AX
 	SUBQ        $0x10, DX
 	CMPQ        DX, $0x10
-	JGE         loop21
+	JGE         loop27
 
-end22:
+end28:
 	VEXTRACTF64X4 $0x01, Z1, Y0
 	VADDPS        Y0, Y1, Y1
 	VEXTRACTF128  $0x01, Y1, X0
@@ -542,9 +645,9 @@ TEXT ·avx512Normalize(SB), NOSPLIT, $0-80
 	MOVQ         weight_base+48(FP), BX
 	MOVQ         dst_len+8(FP), SI
 	CMPQ         SI, $0x10
-	JL           end24
+	JL           end30
 
-loop23:
+loop29:
 	VMOVUPS (DX)(AX*4), Z0
 	VSUBPS  Z8, Z0, Z0
 	VMULPS  Z9, Z0, Z0
@@ -553,9 +656,9 @@ loop23:
 	ADDQ    $0x10, AX
 	SUBQ    $0x10, SI
 	CMPQ    SI, $0x10
-	JGE     loop23
+	JGE     loop29
 
-end24:
+end30:
 	VZEROUPPER
 	RET
 
@@ -570,18 +673,18 @@ TEXT ·avx512Blend(SB), NOSPLIT, $0-80
 	MOVQ         y_base+48(FP), BX
 	MOVQ         dst_len+8(FP), SI
 	CMPQ         SI, $0x10
-	JL           end26
+	JL           end32
 
-loop25:
+loop31:
 	VMULPS      (DX)(AX*4), Z8, Z0
 	VFMADD231PS (BX)(AX*4), Z9, Z0
 	VMOVUPS     Z0, (CX)(AX*4)
 	ADDQ        $0x10, AX
 	SUBQ        $0x10, SI
 	CMPQ        SI, $0x10
-	JGE         loop25
+	JGE         loop31
 
-end26:
+end32:
 	VZEROUPPER
 	RET
 
@@ -595,9 +698,9 @@ TEXT ·avx512Rotate(SB), NOSPLIT, $0-96
 	MOVQ sin_base+72(FP), SI
 	MOVQ low_len+8(FP), DI
 	CMPQ DI, $0x10
-	JL   end28
+	JL   end34
 
-loop27:
+loop33:
 	VMOVUPS      (CX)(AX*4), Z0
 	VMOVUPS      (DX)(AX*4), Z1
 	VMULPS       (BX)(AX*4), Z0, Z2
@@ -609,9 +712,9 @@ loop27:
 	ADDQ         $0x10, AX
 	SUBQ         $0x10, DI
 	CMPQ         DI, $0x10
-	JGE          loop27
+	JGE          loop33
 
-end28:
+end34:
 	VZEROUPPER
 	RET
 
@@ -626,9 +729,9 @@ TEXT ·avx512Gate(SB), NOSPLIT, $0-80
 	MOVQ         y_base+48(FP), BX
 	MOVQ         dst_len+8(FP), SI
 	CMPQ         SI, $0x10
-	JL           end30
+	JL           end36
 
-loop29:
+loop35:
 	VMOVUPS     (DX)(AX*4), Z3
 	VMULPS      Z3, Z3, Z0
 	VFMADD213PS Z8, Z9, Z0
@@ -656,9 +759,9 @@ loop29:
 	ADDQ        $0x10, AX
 	SUBQ        $0x10, SI
 	CMPQ        SI, $0x10
-	JGE         loop29
+	JGE         loop35
 
-end30:
+end36:
 	VZEROUPPER
 	RET
 
@@ -670,16 +773,16 @@ TEXT ·avx512Max(SB), NOSPLIT, $0-36
 	MOVQ         x_base+0(FP), CX
 	MOVQ         x_len+8(FP), DX
 	CMPQ         DX, $0x10
-	JL           end32
+	JL           end38
 
-loop31:
+loop37:
 	VMAXPS (CX)(AX*4), Z8, Z8
 	ADDQ   $0x10, AX
 	SUBQ   $0x10, DX
 	CMPQ   DX, $0x10
-	JGE    loop31
+	JGE    loop37
 
-end32:
+end38:
 	VEXTRACTF64X4 $0x01, Z8, Y0
 	VMAXPS        Y0, Y8, Y8
 	VEXTRACTF128  $0x01, Y8, X0
@@ -703,9 +806,9 @@ TEXT ·avx512Exp2(SB), NOSPLIT, $0-60
 	MOVQ         x_base+24(FP), DX
 	MOVQ         dst_len+8(FP), BX
 	CMPQ         BX, $0x10
-	JL           end34
+	JL           end40
 
-loop33:
+loop39:
 	VMOVUPS     (DX)(AX*4), Z0
 	VSUBPS      Z8, Z0, Z0
 	VMULPS      Z9, Z0, Z0
@@ -729,9 +832,9 @@ loop33:
 	ADDQ        $0x10, AX
 	SUBQ        $0x10, BX
 	CMPQ        BX, $0x10
-	JGE         loop33
+	JGE         loop39
 
-end34:
+end40:
 	VEXTRACTF64X4 $0x01, Z10, Y0
 	VADDPS        Y0, Y10, Y10
 	VEXTRACTF128  $0x01, Y10, X0
@@ -752,17 +855,17 @@ TEXT ·avx512ToFloat16(SB), NOSPLIT, $0-48
 	MOVQ x_base+24(FP), DX
 	MOVQ dst_len+8(FP), BX
 	CMPQ BX, $0x10
-	JL   end36
+	JL   end42
 
-loop35:
+loop41:
 	VMOVUPS   (DX)(AX*4), Z0
 	VCVTPS2PH $0x00, Z0, (CX)(AX*2)
 	ADDQ      $0x10, AX
 	SUBQ      $0x10, BX
 	CMPQ      BX, $0x10
-	JGE       loop35
+	JGE       loop41
 
-end36:
+end42:
 	VZEROUPPER
 	RET
 
@@ -777,9 +880,9 @@ TEXT ·avx512Read(SB), NOSPLIT, $0-36
 	VXORPS Z4, Z4, Z4
 	MOVQ   x_len+8(FP), DX
 	CMPQ   DX, $0x40
-	JL     end38
+	JL     end44
 
-loop37:
+loop43:
 	PREFETCHT0 (AX)(CX*1)
 	VORPS      (AX), Z1, Z1
 	PREFETCHT0 64(AX)(CX*1)
@@ -791,9 +894,9 @@ loop37:
 	ADDQ       $0x00000100, AX
 	SUBQ       $0x40, DX
 	CMPQ       DX, $0x40
-	JGE        loop37
+	JGE        loop43
 
-end38:
+end44:
 	VORPS         Z2, Z1, Z1
 	VORPS         Z3, Z1, Z1
 	VORPS         Z4, Z1, Z1
@@ -827,9 +930,9 @@ TEXT ·avx512MultiplyAdd(SB), NOSPLIT, $0-20
 	VXORPS       Z12, Z12, Z12
 	MOVQ         steps+0(FP), AX
 	CMPQ         AX, $0x01
-	JL           end40
+	JL           end46
 
-loop39:
+loop45:
 	VFMADD231PS Z15, Z15, Z1
 	VFMADD231PS Z15, Z15, Z2
 	VFMADD231PS Z15, Z15, Z3
@@ -844,9 +947,9 @@ loop39:
 	VFMADD231PS Z15, Z15, Z12
 	SUBQ        $0x01, AX
 	CMPQ        AX, $0x01
-	JGE         loop39
+	JGE         loop45
 
-end40:
+end46:
 	VADDPS        Z2, Z1, Z1
 	VADDPS        Z3, Z1, Z1
 	VADDPS        Z4, Z1, Z1
@@ -870,6 +973,109 @@ end40:
 	VZEROUPPER
 	RET
 
+// func avx512DeltaRule(value []float32, matrix []float32, query []float32, key []float32, stride int, ofValue float32, ofRecalled float32, decay float32, queryScale float32)
+// Requires: AVX, AVX512DQ, AVX512F
+TEXT ·avx512DeltaRule(SB), NOSPLIT, $0-120
+	VBROADCASTSS ofValue+104(FP), Z11
+	VBROADCASTSS ofRecalled+108(FP), Z12
+	VBROADCASTSS decay+112(FP), Z13
+	VBROADCASTSS queryScale+116(FP), Z14
+	MOVQ         value_base+0(FP), AX
+	MOVQ         matrix_base+24(FP), CX
+	MOVQ         query_base+48(FP), DX
+	MOVQ         key_base+72(FP), BX
+	MOVQ         stride+96(FP), SI
+	SHLQ         $0x02, SI
+	MOVQ         value_len+8(FP), DI
+	CMPQ         DI, $0x40
+	JL           end48
+
+loop47:
+	VXORPS Z0, Z0, Z0
+	VXORPS Z4, Z4, Z4
+	VXORPS Z1, Z1, Z1
+	VXORPS Z5, Z5, Z5
+	VXORPS Z2, Z2, Z2
+	VXORPS Z6, Z6, Z6
+	VXORPS Z3, Z3, Z3
+	VXORPS Z7, Z7, Z7
+	MOVQ   CX, R8
+	MOVQ   $0x00000000, R9
+	MOVQ   key_len+80(FP), R10
+	CMPQ   R10, $0x01
+	JL     end50
+
+loop49:
+	VBROADCASTSS (BX)(R9*4), Z8
+	VFMADD231PS  (R8), Z8, Z0
+	VFMADD231PS  64(R8), Z8, Z1
+	VFMADD231PS  128(R8), Z8, Z2
+	VFMADD231PS  192(R8), Z8, Z3
+	ADDQ         SI, R8
+	INCQ         R9
+	SUBQ         $0x01, R10
+	CMPQ         R10, $0x01
+	JGE          loop49
+
+end50:
+	VMULPS      Z12, Z0, Z0
+	VFMADD231PS (AX), Z11, Z0
+	VMULPS      Z12, Z1, Z1
+	VFMADD231PS 64(AX), Z11, Z1
+	VMULPS      Z12, Z2, Z2
+	VFMADD231PS 128(AX), Z11, Z2
+	VMULPS      Z12, Z3, Z3
+	VFMADD231PS 192(AX), Z11, Z3
+	MOVQ        CX, R8
+	MOVQ        $0x00000000, R9
+	MOVQ        key_len+80(FP), R10
+	CMPQ        R10, $0x01
+	JL          end52
+
+loop51:
+	VBROADCASTSS (BX)(R9*4), Z8
+	VBROADCASTSS (DX)(R9*4), Z9
+	VMULPS       (R8), Z13, Z10
+	VFMADD231PS  Z0, Z8, Z10
+	VMOVUPS      Z10, (R8)
+	VFMADD231PS  Z10, Z9, Z4
+	VMULPS       64(R8), Z13, Z10
+	VFMADD231PS  Z1, Z8, Z10
+	VMOVUPS      Z10, 64(R8)
+	VFMADD231PS  Z10, Z9, Z5
+	VMULPS       128(R8), Z13, Z10
+	VFMADD231PS  Z2, Z8, Z10
+	VMOVUPS      Z10, 128(R8)
+	VFMADD231PS  Z10, Z9, Z6
+	VMULPS       192(R8), Z13, Z10
+	VFMADD231PS  Z3, Z8, Z10
+	VMOVUPS      Z10, 192(R8)
+	VFMADD231PS  Z10, Z9, Z7
+	ADDQ         SI, R8
+	INCQ         R9
+	SUBQ         $0x01, R10
+	CMPQ         R10, $0x01
+	JGE          loop51
+
+end52:
+	VMULPS  Z14, Z4, Z4
+	VMOVUPS Z4, (AX)
+	VMULPS  Z14, Z5, Z5
+	VMOVUPS Z5, 64(AX)
+	VMULPS  Z14, Z6, Z6
+	VMOVUPS Z6, 128(AX)
+	VMULPS  Z14, Z7, Z7
+	VMOVUPS Z7, 192(AX)
+	ADDQ    $0x00000100, AX
+	ADDQ    $0x00000100, CX
+	SUBQ    $0x40, DI
+	CMPQ    DI, $0x40
+	JGE     loop47
+
+end48:
+	VZEROUPPER
+	RET
+
 // func avx512ToBFloat16(dst []uint16, x []float32)
 // Requires: AVX, AVX512F
 TEXT ·avx512ToBFloat16(SB), NOSPLIT, $0-48
@@ -878,9 +1084,9 @@ TEXT ·avx512ToBFloat16(SB), NOSPLIT, $0-48
 	MOVQ x_base+24(FP), DX
 	MOVQ dst_len+8(FP), BX
 	CMPQ BX, $0x10
-	JL   end42
+	JL   end54
 
-loop41:
+loop53:
 	VMOVUPS (DX)(AX*4), Z0
 
 	// VCVTNE2PS2BF16 Z0, Z0, Z0
@@ -890,9 +1096,9 @@ loop41:
 	ADDQ    $0x10, AX
 	SUBQ    $0x10, BX
 	CMPQ    BX, $0x10
-	JGE     loop41
+	JGE     loop53
 
-end42:
+end54:
 	VZEROUPPER
 	RET
 
@@ -906,18 +1112,18 @@ TEXT ·avx2CopyRoundable(SB), NOSPLIT, $0-48
 	MOVQ    src_base+24(FP), DX
 	MOVQ    dst_len+8(FP), BX
 	CMPQ    BX, $0x08
-	JL      end44
+	JL      end56
 
-loop43:
+loop55:
 	VPMINSW (DX)(AX*4), Y8, Y0
 	VPMINUW Y9, Y0, Y0
 	VMOVUPS Y0, (CX)(AX*4)
 	ADDQ    $0x08, AX
 	SUBQ    $0x08, BX
 	CMPQ    BX, $0x08
-	JGE     loop43
+	JGE     loop55
 
-end44:
+end56:
 	VZEROUPPER
 	RET
 
@@ -948,16 +1154,16 @@ TEXT ·x86Prefetch(SB), NOSPLIT, $0-24
 	MOVQ x_len+8(FP), CX
 	ADDQ $0x0f, CX
 	CMPQ CX, $0x10
-	JL   end46
+	JL   end58
 
-loop45:
+loop57:
 	PREFETCHT1 (AX)
 	ADDQ       $0x40, AX
 	SUBQ       $0x10, CX
 	CMPQ       CX, $0x10
-	JGE        loop45
+	JGE        loop57
 
-end46:
+end58:
 	RET
 
 // func avx512Losers(weights []float32, counter uint64, scale float32) int
@@ -977,9 +1183,9 @@ TEXT ·avx512Losers(SB), NOSPLIT, $0-48
 	MOVQ         $0x00000000, CX
 	MOVQ         weights_len+8(FP), DX
 	CMPQ         DX, $0x08
-	JL           end49
+	JL           end61
 
-loop48:
+loop60:
 	VPSRLQ    $0x1e, Z2, Z1
 	VPXORQ    Z2, Z1, Z0
 	VPMULLQ   Z5, Z0, Z0
@@ -991,15 +1197,15 @@ loop48:
 	VMULPS    (AX)(CX*4), Y3, Y1
 	VCMPPS    $0x1e, Y0, Y1, K1
 	KORTESTB  K1, K1
-	JNZ       found47
+	JNZ       found59
 	VPADDQ    Z4, Z2, Z2
 	ADDQ      $0x08, CX
 	SUBQ      $0x08, DX
 	CMPQ      DX, $0x08
-	JGE       loop48
+	JGE       loop60
 
-end49:
-found47:
+end61:
+found59:
 	MOVQ CX, ret+40(FP)
 	VZEROUPPER
 	RET

@@ -30,6 +30,9 @@ type vectorKernels struct {
 	// losers returns how many leading weights, in eights, are at most 1/scale times the top 24 bits of
 	// mix(counter - mixStep + index). A set may have none.
 	losers func(weights []float32, counter uint64, scale float32) int
+	// deltaRule is Set.DeltaRule for whole strips of deltaVectors vectors. The change is ofValue times
+	// the value plus ofRecalled times key·matrix. A set may have none.
+	deltaRule func(value, matrix, query, key []float32, stride int, ofValue, ofRecalled, decay, queryScale float32)
 	// multiplyAdd returns, for an x of 1, the number of multiply-adds that it did.
 	multiplyAdd func(steps int, x float32) float32
 }

@@ -58,6 +58,7 @@ var files = map[string]func(){
 		for _, s := range isas {
 			s.vectorKernels()
 			s.multiplyAdd()
+			s.deltaRule()
 		}
 		avx512.roundToBFloat16()
 		avx2.copyRoundable()
