@@ -55,7 +55,7 @@ func (l *loop) allocateStates(s *settings, dev device.Device, stateBytes int64, 
 	}
 	sizes := []zap.Field{zap.Int("states", budget.States), zap.String("size", host.FormatBytes(int64(budget.States)*stateBytes))}
 	if budget.Sequences < s.MaxNumSeqs {
-		l.log.Warn("the recurrent states limit how many requests run at once; a small --device-kv-tokens leaves them more memory",
+		l.log.Warn("the recurrent states limit how many requests run at once; if requests are short, a smaller --device-kv-tokens leaves them more memory",
 			append(sizes, zap.Int("max_num_seqs", budget.Sequences), zap.Int("asked", s.MaxNumSeqs))...)
 	} else {
 		l.log.Info("recurrent states", sizes...)
