@@ -52,6 +52,7 @@ type Config struct {
 
 	Strategy             string // auto, gpu-only, serial, symmetric, asymmetric, delayed or stream
 	TPOTSLO              string // a time such as 50ms, or none
+	SpeculativeConfig    string // auto, none, or a JSON object
 	DelayDepth           int
 	TraceOut             string // a file
 	OffloadRatio         string // auto, or a number from 0 to 1
@@ -92,18 +93,19 @@ const freePlacement = -1
 // settings is a Config that has been checked and parsed.
 type settings struct {
 	Config
-	dummy      bool
-	dtype      *step.DType   // nil takes the checkpoint's
-	kvFormat   step.KVFormat // on workers
-	deviceCPUs host.CPUs     // nil leaves the threads unpinned
-	ratio      float64
-	strategy   step.Strategy
-	tpot       time.Duration
-	spawns     bool
-	children   int // 0 is one for each NUMA node
-	addresses  []string
-	experts    expertSettings
-	poolFlag   string // the flag that sizes the device's pool
+	dummy       bool
+	dtype       *step.DType   // nil takes the checkpoint's
+	kvFormat    step.KVFormat // on workers
+	deviceCPUs  host.CPUs     // nil leaves the threads unpinned
+	ratio       float64
+	strategy    step.Strategy
+	tpot        time.Duration
+	spawns      bool
+	children    int // 0 is one for each NUMA node
+	addresses   []string
+	experts     expertSettings
+	speculation speculationSettings
+	poolFlag    string // the flag that sizes the device's pool
 
 	// No flag sets these.
 	resolver             dns.Resolver
@@ -129,7 +131,7 @@ func (c Config) parse() (*settings, error) {
 	}
 	return s, errors.Join(
 		s.parseModel(), s.parseDevice(), s.parseWorkers(), s.parsePlacement(), s.parseKVFormat(), s.parseLatency(),
-		s.parseExperts(), s.checkPool(),
+		s.parseExperts(), s.parseSpeculation(), s.checkPool(),
 		within("--max-model-len", c.MaxModelLen, 2, maxTokens),
 		within("--max-num-seqs", c.MaxNumSeqs, 1, maxRows),
 		within("--max-num-queued-reqs", c.MaxNumQueuedReqs, 1, maxQueued),

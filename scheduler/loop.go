@@ -26,7 +26,7 @@ type loop struct {
 
 	mu         sync.Mutex // not held while the executor runs
 	core       *core.Core
-	controller *controller.Controller // nil if no worker is ever used
+	controller *controller.Controller // nil if no worker is ever used, and nothing drafted
 	running    bool                   // a step has been launched, and not concluded
 	decision   *controller.Decision   // for that step, or else the last
 	ledger     ledger
@@ -80,8 +80,14 @@ func (l *loop) plan() (*step.Plan, *controller.Decision) {
 		l.core.Schedule(step.Advice{}, l.running)
 		return l.core.Plan(&step.Decision{}), nil
 	}
-	l.controller.Expect(l.core.Demand())
-	decision := l.controller.Decide(l.core.Schedule(l.controller.Advice(), l.running))
+	if l.offloads {
+		l.controller.Expect(l.core.Demand())
+	}
+	work := l.core.Schedule(l.controller.Advice(), l.running)
+	if len(work.Offers) > 0 {
+		l.core.Speculate(l.controller.Speculate(work))
+	}
+	decision := l.controller.Decide(work)
 	return l.core.Plan(&decision.Decision), decision
 }
 

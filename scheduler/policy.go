@@ -51,7 +51,12 @@ var (
 // controllerPolicy is a Policy in the controller's types.
 type controllerPolicy struct{ Policy }
 
-func (p controllerPolicy) Offload(d step.Demand) int { return p.Policy.Offload(Demand(d)) }
+func (p controllerPolicy) Offload(d step.Demand) int {
+	return p.Policy.Offload(Demand{
+		Sequences: d.Sequences, Flex: d.Flex, Prompt: d.Prompt, Output: d.Output, Context: d.Context, Shared: d.Shared,
+		DeviceTokens: d.DeviceTokens, WorkerTokens: d.WorkerTokens,
+	})
+}
 
 func (p controllerPolicy) Strategy(m step.Mix) step.Strategy {
 	if s := p.Policy.Strategy(Mix(m)); s.chosen {

@@ -18,7 +18,7 @@ func Profile(ctx context.Context, config Config, rounds int) (_ *calibration.Pro
 		return nil, err
 	}
 	defer func() { err = errors.Join(err, e.release()) }()
-	if e.controller == nil {
+	if !e.offloads {
 		return nil, errors.New("a calibration times workers too, and these flags use none: drop --workers none, --offload-ratio 0 and --strategy gpu-only")
 	}
 	defer context.AfterFunc(ctx, e.workers.fleet.End)()

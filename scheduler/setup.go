@@ -41,6 +41,9 @@ func (l *loop) setUp(ctx context.Context, s *settings, dir string, config *model
 		Name: s.Model, Dir: dir, Vocab: config.Vocab, MaxModelLen: cmp.Or(s.MaxModelLen, config.DefaultContext), EOS: config.EOS,
 		PrefixCaching: !s.NoEnablePrefixCaching, MaxQueued: s.MaxNumQueuedReqs,
 	}
+	if err := s.fitSpeculation(config); err != nil {
+		return err
+	}
 	dev, m, err := l.loadModel(ctx, s, config, h)
 	if err != nil {
 		return err
@@ -61,6 +64,7 @@ func (l *loop) setUp(ctx context.Context, s *settings, dir string, config *model
 		return err
 	}
 	l.offloads = s.ratio != 0 && len(workerPages) > 0
+	l.setup.DeviceOnly = !l.offloads
 	if m.Delta.Layers > 0 {
 		if err := l.allocateStates(s, dev, m.Delta.StateBytes(), h); err != nil {
 			return err
@@ -74,10 +78,15 @@ func (l *loop) setUp(ctx context.Context, s *settings, dir string, config *model
 	return nil
 }
 
-// addController ends the set-up of a loop that offloads.
+// needsController reports whether anything is left to decide by predicted costs.
+func (l *loop) needsController() bool { return l.offloads || l.setup.Speculation.Drafters != 0 }
+
+// addController ends the set-up of a loop that needs one.
 func (l *loop) addController(costs step.Costs) {
 	l.controller = controller.New(l.setup, costs)
-	l.core.Advisor = l.controller
+	if l.offloads {
+		l.core.Advisor = l.controller
+	}
 }
 
 func (l *loop) devicePages() int {
@@ -89,6 +98,7 @@ func (s *settings) setup(m *model.Model, maxContext int) *step.Setup {
 	setup := &step.Setup{
 		Layout: m.Layout, WorkerFormat: s.kvFormat, MaxRows: s.MaxNumBatchedTokens, MaxSampled: s.maxSampled(), MaxContext: maxContext, HeadShare: m.HeadShare,
 		DelayDepth: cmp.Or(s.DelayDepth, 1), FixedPlacement: s.ratio != freePlacement, Strategy: s.strategy, TPOT: s.tpot,
+		Speculation: s.speculation.Speculation,
 	}
 	if s.Policy != nil {
 		setup.Policy = controllerPolicy{s.Policy}
@@ -108,6 +118,7 @@ func (s *settings) coreConfig(config *model.Config, setup *step.Setup) core.Conf
 	}
 	p.Staggers = s.strategy == step.Symmetric
 	p.States = setup.States
+	p.Speculation = setup.Speculation
 	p.Relays = setup.StreamPages > 0
 	return p
 }

@@ -81,9 +81,9 @@ func (v *Simulation) addWorkers(_ context.Context, s *settings) (pages []int, _ 
 	return pages, nil
 }
 
-// calibrate adds the controller, if workers are used.
+// calibrate adds the controller, if one is needed.
 func (v *Simulation) calibrate() error {
-	if !v.offloads {
+	if !v.needsController() {
 		return nil
 	}
 	costs, err := v.executor.Calibrate(step.PageID(v.devicePages()))

@@ -175,9 +175,9 @@ func (e *Engine) warm(ctx context.Context, s *settings) error {
 	return e.executor.Warm(ctx, min(s.MaxNumSeqs, pages), e.offloads)
 }
 
-// calibrate adds the controller, if workers are used.
+// calibrate adds the controller, if one is needed.
 func (e *Engine) calibrate(ctx context.Context, s *settings, config *model.Config) error {
-	if !e.offloads {
+	if !e.needsController() {
 		return nil
 	}
 	stop := context.AfterFunc(ctx, e.workers.fleet.End)

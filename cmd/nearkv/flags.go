@@ -77,6 +77,7 @@ func engineFlags(f *pflag.FlagSet, c *scheduler.Config) {
 	f.StringVar(&c.OffloadRatio, "offload-ratio", "auto", "share of decode attention to run on workers, 0 to 1; auto leaves it to --strategy")
 	f.StringVar(&c.Strategy, "strategy", "auto", "auto (whatever is predicted fastest), gpu-only, serial, symmetric, asymmetric, delayed or stream")
 	f.StringVar(&c.TPOTSLO, "tpot-slo", "", "longest `time` between tokens that auto aims for, such as 50ms, or none (default: 3x a gpu-only step)")
+	f.StringVar(&c.SpeculativeConfig, "speculative-config", "auto", "exact speculation: auto (wherever it is predicted to pay), none, or `JSON` such as {\"method\": \"ngram\"}")
 	f.IntVar(&c.DelayDepth, "delay-depth", 0, "passes that a delayed row may spend at one layer before the device waits (default 1)")
 	f.StringVar(&c.TraceOut, "trace-out", "", "write a timeline of every step to this `file`, for Perfetto; if it holds an earlier one, to the next free name")
 	f.StringVar(&c.Workers, "workers", "auto", "auto (a child process for each NUMA node, or each socket from 8 nodes on), none, a number of children, or ADDR,ADDR,..., where a host name stands for all its addresses")

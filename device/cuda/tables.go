@@ -207,7 +207,7 @@ func (t *batchState) listRows(batch *step.Batch, group, bucket int) {
 		t.rowList = append(t.rowList, row{Page: -1})
 	}
 	for _, q := range batch.Queries {
-		for _, span := range step.InGroup(q.Spans, group) {
+		for _, span := range step.InGroup(q.Stores(), group) {
 			for position := max(q.Position, span.First); position < min(q.Position+q.Rows, span.End()); position++ {
 				t.rowList[q.Row+position-q.Position].Page = int32(span.Pages[(position-span.First)/step.PageTokens])
 			}

@@ -94,6 +94,9 @@ func (s *splitter) addQuery(q *step.Query) (total int) {
 	}
 	vectors, end := q.Rows*s.queriesPerKV, first
 	s.widest = max(s.widest, min(vectors, tileVectors))
+	if q.Rows > 1 { // so that one graph serves drafts of any length
+		s.widest = tileVectors
+	}
 	for vector := 0; vector < vectors; {
 		list, stop := &s.singles, min(vector+tileVectors, vectors)
 		if ceilDiv(vectors-vector, tileVectors) >= attentionWarps {

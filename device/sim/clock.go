@@ -80,8 +80,8 @@ func count(byGroup []reads, layout *step.Layout, queries []step.Query) []reads {
 			pairs := span.Pairs(q.Position, q.Rows, window)
 			r.tokens += float64(span.Held(q.Visible(window)))
 			r.pairs += pairs
-			if q.Rows == 1 {
-				r.decoded += pairs
+			if q.Decodes || q.Rows == 1 {
+				r.decoded += pairs / float64(q.Rows)
 			}
 		}
 	}

@@ -51,13 +51,15 @@ const (
 // Reads is the attention in one place, in a mean layer.
 type Reads struct {
 	Tokens float64 // context tokens of rows that decode, which memory bounds
-	Pairs  float64 // of a prefill row and a token, which arithmetic bounds
+	Pairs  float64 // of a row of a prompt or a draft and a token, which arithmetic bounds
 }
 
 // Add counts what the rows from a position on read of a span.
 func (r *Reads) Add(l *Layout, span *Span, position, rows int, decodes bool) {
 	if g := &l.Groups[span.Group]; decodes {
-		r.Tokens += g.Share * float64(span.Held(FirstVisible(position, g.Window), position+rows))
+		tokens := g.Share * float64(span.Held(FirstVisible(position, g.Window), position+rows))
+		r.Tokens += tokens
+		r.Pairs += float64(rows-1) * tokens
 	} else {
 		r.Pairs += g.Share * span.Pairs(position, rows, g.Window)
 	}

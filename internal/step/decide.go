@@ -12,6 +12,7 @@ type Demand struct {
 	// Tokens that the pools hold.
 	DeviceTokens int
 	WorkerTokens []int
+	Self         SelfDemand
 }
 
 // Advice is the controller's answer to a Demand.
@@ -21,6 +22,7 @@ type Advice struct {
 	Avoid  []Place // workers that wait for their cores, and whose sequences should go to the others
 	// FillsSteps says that prompts are not to be spread over more steps than they need, since each such step copies the experts.
 	FillsSteps bool
+	Self       SelfAdvice
 }
 
 // Quota is how many sequences the workers should hold.
@@ -58,8 +60,11 @@ const (
 
 // Work is what can run in a step, before it is decided how.
 type Work struct {
-	Chunks       []Chunk
-	Moves, Saves []Move
+	Chunks                []Chunk
+	Moves, Saves, Fetches []Move
+
+	Offers    []Offer
+	SpareRows int // that drafts may add to the chunks
 
 	// What its newcomers cost and gain, for the controller's budgets.
 	BypassSeconds float64 // that those which bypassed the queue cost the others

@@ -87,13 +87,14 @@ type Chunk struct {
 	Given    []Token   // the tokens that follow the leading rows, to be scored
 	ScoreTop int32     // the most likely tokens to list with each of them
 	States   States    // if the model has recurrent layers
+	Draft    *Draft    // nil unless it has a part in speculation
 
 	// Fed says that its one token is not known yet: the step that is running draws it, for the chunk at Source in its plan.
 	Fed    bool
 	Source int
 
 	// These are for the controller.
-	Decodes bool // its one token was generated, rather than given
+	Decodes bool // its tokens were generated or drafted, rather than given
 	Passed  int  // steps that have run without it, since it last did
 	Flex    bool // the latency target does not apply to it
 
@@ -105,9 +106,17 @@ type Chunk struct {
 // Sampled returns the number of rows whose logits are needed.
 func (c *Chunk) Sampled() int {
 	if c.Sampling != nil {
-		return len(c.Given) + 1
+		return len(c.Given) + 1 + c.Drafted()
 	}
 	return len(c.Given)
+}
+
+// Drafted returns how many of the chunk's last tokens are a draft.
+func (c *Chunk) Drafted() int {
+	if c.Draft == nil {
+		return 0
+	}
+	return c.Draft.Tokens
 }
 
 // Offloaded reports whether the chunk uses a span on a worker.
@@ -140,7 +149,9 @@ type Plan struct {
 	Moves    []Move
 	// Saves copy idle pages from the device, before anything else in the step writes
 	// to them. They belong to no sequence, and have no result.
-	Saves   []Move
+	Saves []Move
+	// Fetches copy pages to the device, as resident pages, after the saves and before any row is stored. They have no result.
+	Fetches []Move
 	Probe   bool // time the workers, which have had no work for a while
 	Stalled bool // a worker has to wait for its cores: nobody spins, and a probe keeps it busy for longer
 }
@@ -161,6 +172,7 @@ type Result struct {
 	Outcome  Outcome
 	Sample   *Sample  // for a done chunk with Sampling; valid until the next step
 	Scores   []Sample // likewise, one for each of its Given
+	Draws    []Sample // likewise, one after each token of its draft. Sample is then the draw before the first
 }
 
 // Query is a chunk as one place sees it: consecutive rows, and the spans that the place holds.
@@ -171,13 +183,24 @@ type Query struct {
 	Position  int // of the first row
 	Spans     []Span
 
-	// Only workers heed these.
+	// No real device heeds these.
 	Weighs  bool // add up the share of attention that each page gets from the first row
 	Decodes bool // the rows are generated tokens or drafts, at most MaxDecodeRows, and not a prompt
+
+	// Resident, if a device's query has any, is where the rows are appended instead. It includes Spans.
+	Resident []Span
+}
+
+// Stores returns the spans to which the query's rows are appended.
+func (q *Query) Stores() []Span {
+	if len(q.Resident) > 0 {
+		return q.Resident
+	}
+	return q.Spans
 }
 
 // MaxDecodeRows is the most rows of a query that decodes: a token, and its draft.
-const MaxDecodeRows = 33
+const MaxDecodeRows = 1 + MaxDraft
 
 // Visible returns the range of positions that some row of the query can see.
 func (q *Query) Visible(window int) (from, to int) {

@@ -55,6 +55,10 @@ type Setup struct {
 	HostExpertLayers  int // those whose experts are on the host
 	StreamExpertsFrom int // rows in a batch; 0 if no experts can be streamed through the device
 
+	// DeviceOnly says that no KV is ever on a worker, so that only drafts are left to decide.
+	DeviceOnly  bool
+	Speculation Speculation
+
 	Strategy Strategy
 	Policy   Policy // may be nil; only with Auto
 	// TPOT is the longest gap between two tokens that auto aims for: NoTPOT, or 0 for a multiple of a gpu-only step.

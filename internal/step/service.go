@@ -54,6 +54,8 @@ type Stats struct {
 	WorkersDown               int
 	WorkerLosses, WorkerJoins uint64 // leases that failed, and those taken since the start
 	LostTokens                uint64 // whose KV had to be computed again after a loss
+	WorkerReadTokens          uint64 // of context that workers read to decode, once for a whole draft
+	Drafts                    DraftStats
 }
 
 // Times is where the steps' time has gone, in seconds.
@@ -76,7 +78,7 @@ type Times struct {
 type TierStats struct {
 	// One of these is a page in every cache group, so that it always stands for PageTokens of a pool.
 	FreePages, CachedPages, ActivePages int
-	AttendedTokens                      uint64 // context tokens read by decode rows
+	AttendedTokens                      uint64 // of context, for each token that was generated
 }
 
 // Strategy is what a row with KV on a worker does while that worker attends.

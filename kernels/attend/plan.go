@@ -88,8 +88,9 @@ func (p *plan) build(shape *step.Shape, queries []step.Query, threads int) {
 	}
 	for i, query := range queries {
 		rows, kvHeads := blocking(shape, query.Rows)
-		for head := 0; head < shape.KVHeads && len(query.Spans) > 0; head += kvHeads {
-			p.appends = append(p.appends, step.Piece{Query: query, KVHead: head, KVHeads: kvHeads})
+		stored := step.Query{Row: query.Row, Rows: query.Rows, Position: query.Position, Spans: query.Stores()}
+		for head := 0; head < shape.KVHeads && len(stored.Spans) > 0; head += kvHeads {
+			p.appends = append(p.appends, step.Piece{Query: stored, KVHead: head, KVHeads: kvHeads})
 		}
 		for row := 0; row < query.Rows; row += rows {
 			block := step.Query{Row: query.Row + row, Rows: min(rows, query.Rows-row), Position: query.Position + row, Spans: p.sharing.own[i].Spans}

@@ -75,6 +75,7 @@ func (r *Runner) Plan(queries []step.Query) {
 		g, shape := &r.groups[i], &r.layout.Groups[i].Shape
 		for j := range queries {
 			r.queries[j].Spans = step.InGroup(queries[j].Spans, i)
+			r.queries[j].Resident = step.InGroup(queries[j].Resident, i)
 		}
 		g.build(shape, r.queries, len(g.scratch))
 		if size := g.partials * shape.PartialCols(); size > len(r.partials) {

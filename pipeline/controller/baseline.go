@@ -64,7 +64,7 @@ func (b *baseline) observe(d *Decision) {
 	b.sinceCheck = 0
 
 	sub := &d.load.subBatches[0]
-	allThatCanRun := sub.Pairs == 0 && !d.hasCandidates
+	allThatCanRun := d.prefillRows == 0 && !d.hasCandidates
 	if sub.rows > 0 && (sub.sampled >= baselineShare*b.rows || allThatCanRun) {
 		decodeShare := min(1, b.seconds/d.Predicted[d.Strategy]) // a step that is mostly prefill says little about decode
 		b.timedRows = b.rows
@@ -87,7 +87,7 @@ func (c *Controller) checkDue() bool {
 
 // baselineTime returns what gpu-only would have needed for the work of a step.
 func (c *Controller) baselineTime(d *Decision) float64 {
-	var done share
+	done, extraRows := d.speculated.share, d.prefillRows+d.speculated.offered
 	for i := range d.load.subBatches {
 		sub, part := &d.load.subBatches[i], 1.0
 		if i > 0 && d.Strategy == step.Delayed {
@@ -98,7 +98,7 @@ func (c *Controller) baselineTime(d *Decision) float64 {
 			done.join(&share{Reads: w.Reads}, part)
 		}
 	}
-	decoded, batch := done.rows-d.prefillRows, min(c.baseline.rows, d.decodeRows)
+	decoded, batch := done.rows-extraRows, min(c.baseline.rows, d.decodeRows)
 	alone := func(prefillRows, pairs float64) float64 {
 		c.draft.reset()
 		sub := &c.draft.subBatches[0]
@@ -111,5 +111,5 @@ func (c *Controller) baselineTime(d *Decision) float64 {
 		return c.costs.predict(c.draft, step.GPUOnly)
 	}
 	// Tokens beyond its batch, or short of it, count at its price for one.
-	return alone(d.prefillRows, done.Pairs) + (decoded-batch)*alone(0, 0)/max(1, batch)
+	return alone(extraRows, max(0, done.Pairs)) + (decoded-batch)*alone(0, 0)/max(1, batch)
 }

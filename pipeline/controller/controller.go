@@ -22,7 +22,9 @@ type Controller struct {
 	trial      trial
 	credit     saveCredit
 	delayed    delayedRows
-	bypassed   float64       // seconds that requests which bypassed the queue have cost, less bypassShare of the time since
+	bypassed   float64 // seconds that requests which bypassed the queue have cost, less bypassShare of the time since
+	wait       draftWait
+	selfLength int           // of a draft, as it was last found best for the typical sequence
 	sinceTimed time.Duration // since the workers were last timed, by their work or by a probe
 
 	workspace
@@ -46,6 +48,8 @@ type workspace struct {
 
 	draft, scratch        *load
 	bestOne, bestTwo      *load // that bestAsymmetric has found, with so many sub-batches
+	tried, chosen         drafting
+	yields                []float64 // [n]: the tokens expected of the first n candidates
 	unsorted, keys, ranks []int
 	rows                  []float64    // [worker]
 	lines                 [][2]float64 // [worker]: its time without rows, and for each
@@ -66,13 +70,16 @@ type Decision struct {
 	offloads                bool    // it transfers, or some row decodes with KV from a worker. Saves do not count
 	exempt                  bool    // its delayed rows miss the latency target
 
+	drafts, guesses bool // some chunk has a part in speculation; some guesses a token
+	speculated      speculated
+
 	earnedSeconds, saveSeconds float64 // what it adds to the credit for saves, and takes from it
 	bypassSeconds              float64 // the cost of the requests that bypass the queue in it
 }
 
 // New returns a controller that starts from a calibration.
 func New(setup *step.Setup, table step.Costs) *Controller {
-	c := &Controller{setup: setup, costs: newCosts(setup, table), baseline: baseline{checkEvery: firstCheck}}
+	c := &Controller{setup: setup, costs: newCosts(setup, table), baseline: baseline{checkEvery: firstCheck}, selfLength: setup.Speculation.MaxTokens}
 	c.decision, c.earlier = &Decision{}, &Decision{}
 	c.sizeLoads()
 	return c
@@ -80,7 +87,7 @@ func New(setup *step.Setup, table step.Costs) *Controller {
 
 func (c *Controller) sizeLoads() {
 	n := len(c.costs.workers)
-	for _, l := range []**load{&c.delayed.load, &c.decision.load, &c.earlier.load, &c.base, &c.away, &c.halves, &c.draft, &c.scratch, &c.bestOne, &c.bestTwo} {
+	for _, l := range []**load{&c.delayed.load, &c.decision.load, &c.earlier.load, &c.base, &c.away, &c.halves, &c.draft, &c.scratch, &c.bestOne, &c.bestTwo, &c.tried.load, &c.chosen.load} {
 		*l = newLoad(c.setup.Layout, n)
 	}
 	c.rows, c.lines = make([]float64, n), make([][2]float64, n)
@@ -105,6 +112,7 @@ func (c *Controller) Observe(d *Decision, report *step.Report) {
 	c.judge(d, report)
 	c.costs.observe(d.load, d.Strategy, report)
 	c.baseline.observe(d)
+	c.wait.observe(d, report)
 	c.bypassed = max(0, c.bypassed+d.bypassSeconds-bypassShare*elapsed)
 	c.credit = c.credit.plus(d.earnedSeconds).plus(-d.saveSeconds).plus(saveShare * elapsed)
 

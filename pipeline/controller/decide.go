@@ -67,9 +67,14 @@ func (c *Controller) Decide(work *step.Work) *Decision {
 	d.Strategy = best.strategy
 	d.Predicted[d.Strategy] = c.costs.predict(d.load, d.Strategy)
 	d.Stalled = c.costs.stalled()
-	d.Probe = c.setup.Strategy == step.Auto && c.sinceTimed > step.ProbeEvery && !c.delayed.parked
+	d.Probe = c.setup.Strategy == step.Auto && !c.setup.DeviceOnly && c.sinceTimed > step.ProbeEvery && !c.delayed.parked
 	d.Awaited = d.Awaited || d.Probe || c.delayed.parked
 
+	for i := 0; d.drafts && i < len(c.chunks); i++ {
+		if c.chunks[i].Draft != nil && assignments[i] != step.SitsOut {
+			d.speculated.add(c.setup.Layout, &c.chunks[i])
+		}
+	}
 	d.exempt = best.exempt
 	d.hasCandidates = len(c.candidates) > 0
 	d.offloads = d.transfers || best.rows > 0 || c.delayed.parked
@@ -125,7 +130,11 @@ func (c *Controller) classify(work *step.Work) (t terms) {
 	c.halves.addMoves(work.Moves, 1)
 	var own int
 	for i := range c.chunks {
-		switch chunk := &c.chunks[i]; {
+		chunk := &c.chunks[i]
+		if chunk.Draft != nil {
+			d.drafts, d.guesses = true, d.guesses || chunk.Draft.Guess > 0
+		}
+		switch {
 		case !chunk.Decodes:
 			streamed := chunk.Offloaded() && c.streamsPrefill(chunk)
 			if streamed {
@@ -139,18 +148,19 @@ func (c *Controller) classify(work *step.Work) (t terms) {
 			t.strict = t.strict || !chunk.Flex
 		default:
 			c.halves.add(chunk, own%2, false)
+			t.baseTokens += yield(chunk)
 			own++
 		}
 	}
 	d.transfers = c.halves.usesWorkers()
 	c.halves.addMoves(work.Saves, 1)
+	c.halves.addMoves(work.Fetches, 1)
 	c.base.setMerged(c.halves)
 	for i := range step.SubBatches {
 		c.halves.joinSubBatch(i, c.away, i, 1)
 	}
 	d.decodeRows = float64(own + len(c.candidates))
 	d.fewOnDevice = float64(own) < fewShare*d.decodeRows
-	t.baseTokens = float64(own)
 	if c.baseline.seconds > 0 {
 		t.baseTokens += d.prefillRows * c.prefillTime() / c.baseline.tokenTime()
 	}
@@ -171,6 +181,10 @@ func (c *Controller) classify(work *step.Work) (t terms) {
 		}
 	}
 	c.sortCandidates()
+	c.yields = append(c.yields[:0], 0)
+	for i, chunk := range c.candidates {
+		c.yields = append(c.yields, c.yields[i]+yield(&c.chunks[chunk]))
+	}
 	return t
 }
 
@@ -266,7 +280,8 @@ func (c *Controller) choose(t terms) (best option) {
 			consider(c.runAll(t, step.Symmetric))
 		}
 		if !c.setup.FixedPlacement {
-			if !c.costs.waitsForStall(c.away) && !c.delayed.parked { // parked rows could not return, or have the sub-batch
+			// Parked rows could not return, or have the sub-batch. Drafts hide a worker's time better.
+			if !c.costs.waitsForStall(c.away) && !c.delayed.parked && !c.decision.drafts {
 				consider(c.runAll(t, step.Delayed))
 			}
 			consider(c.runAll(t, step.Stream))
@@ -326,7 +341,7 @@ func (c *Controller) evaluate(t terms, l *load, strategy step.Strategy, rows int
 func (c *Controller) evaluateAt(t terms, l *load, strategy step.Strategy, rows int, seconds float64) option {
 	o := option{strategy: strategy, rows: rows, time: seconds, load: l}
 	// If a step with every candidate misses the target, shorter ones only make the rows that sit them out wait longer.
-	tokens, gap, limit := float64(rows), o.time, max(t.limit, t.allRowsTime*tie)
+	tokens, gap, limit := c.yields[rows], o.time, max(t.limit, t.allRowsTime*tie)
 	if strategy == step.Delayed {
 		limit = t.limit
 		passes := c.costs.layers() + 1

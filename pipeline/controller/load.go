@@ -115,10 +115,12 @@ func (l *load) joinStreamed(other *load) {
 
 // add counts a chunk as if it were in the given sub-batch.
 func (l *load) add(chunk *step.Chunk, number int, streamed bool) {
-	sub, rows := &l.subBatches[number], len(chunk.Tokens)
+	sub, rows := &l.subBatches[number], len(chunk.Tokens)-chunk.Drafted()
 	sub.rows += float64(rows)
-	sub.sampled += float64(chunk.Sampled())
-	if len(chunk.Spans) == 1 && chunk.Decodes && !streamed { // as nearly all are, unless a model has several groups
+	sub.sampled += float64(chunk.Sampled() - chunk.Drafted())
+	if chunk.Draft != nil {
+		l.addDraft(chunk, number, chunk.Draft.Tokens, streamed)
+	} else if len(chunk.Spans) == 1 && chunk.Decodes && !streamed { // as nearly all are, unless a model has several groups
 		tokens := chunk.Position + 1 - step.FirstVisible(chunk.Position, l.layout.Groups[0].Window)
 		if place := chunk.Spans[0].Place; place == step.Device {
 			sub.Tokens += float64(tokens)
@@ -143,12 +145,37 @@ func (l *load) add(chunk *step.Chunk, number int, streamed bool) {
 		default:
 			s = &sub.workers[span.Place-1]
 			s.streamPages += pages
-			// A worker gets each row once, however many spans it holds.
-			if !slices.ContainsFunc(chunk.Spans[:i], func(earlier step.Span) bool { return earlier.Place == span.Place && chunk.Reaches(&earlier) }) {
+			if firstInPlace(chunk, i) {
 				s.rows += float64(rows)
 			}
 		}
 		s.Add(l.layout, span, chunk.Position, rows, chunk.Decodes)
+	}
+}
+
+// firstInPlace reports whether none of a chunk's earlier spans is where one is. A worker gets each row once, however many spans it holds.
+func firstInPlace(chunk *step.Chunk, span int) bool {
+	return !slices.ContainsFunc(chunk.Spans[:span], func(earlier step.Span) bool {
+		return earlier.Place == chunk.Spans[span].Place && chunk.Reaches(&earlier)
+	})
+}
+
+// addDraft counts so many rows of a draft, for a chunk that is counted too. They read nothing more, and so cost only arithmetic.
+func (l *load) addDraft(chunk *step.Chunk, number, tokens int, streamed bool) {
+	sub, rows := &l.subBatches[number], float64(tokens)
+	sub.rows += rows
+	sub.sampled += rows
+	for i := 0; tokens > 0 && i < len(chunk.Spans); i++ {
+		span, s := &chunk.Spans[i], &sub.share
+		if span.Place != step.Device && !streamed && chunk.Reaches(span) {
+			s = &sub.workers[span.Place-1]
+			if firstInPlace(chunk, i) {
+				s.rows += rows
+			}
+		}
+		var each step.Reads
+		each.Add(l.layout, span, chunk.Position, 1, true)
+		s.Pairs += rows * each.Tokens
 	}
 }
 

@@ -82,6 +82,9 @@ func (c *Controller) Expect(demand step.Demand) {
 	default:
 		c.advice.Quota.Sequences = d.Sequences - int(rows)
 	}
+	if c.setup.Speculation.Drafters.Has(step.Self) {
+		c.advice.Self = c.adviseSelf(d)
+	}
 	if c.advice.Quota.Sequences == 0 || slices.Max(tokens) == 0 { // no other worker takes them
 		c.advice.Avoid = stalled[:0]
 	}
@@ -140,7 +143,9 @@ func (c *Controller) search(d *step.Demand) (found, followed steadyState) {
 			}
 			away = leastAbove(away, rung, n-fit, float64(c.forecast.Sequences))
 			own := min(n-away, fit)
-			perToken := c.steadyTokenTime(d, own, away, limit, transfer*away/(own+away), flex)*c.smallerBatchGain(d, own) + prompt
+			transferred := transfer * away / (own + away)
+			perToken := min(c.steadyTokenTime(d, own, away, limit, transferred, flex), c.selfTokenTime(d, own, away, limit)+transferred)
+			perToken = perToken*c.smallerBatchGain(d, own) + prompt
 			shortensQueue := own == fit && !flex && perToken < min(bar, best*tie)
 			state := steadyState{
 				Quota:  step.Quota{Sequences: int(away), FlexOnly: flex},

@@ -71,6 +71,7 @@ func (e *Executor) drainDelayed() error {
 	if err := e.catchUp(); err != nil {
 		return err
 	}
+	second.readWeights()
 	e.latest.addChunks(second, step.Done)
 	e.delayed.parked = false
 	e.latest.report.Drained = true

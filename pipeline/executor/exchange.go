@@ -15,11 +15,15 @@ type exchange struct {
 	layer     int          // the next to send
 	sent      request
 	awaitable bool // a send has been queued, and no wait for its answer
+
+	weighed []weighed // whose weights have not been read yet
+	weights []float32
 }
 
 func (x *exchange) reset() {
 	x.queries = x.queries[:0]
 	x.rows = x.rows[:0]
+	x.weighed = x.weighed[:0]
 	clear(x.reads)
 	x.layer = 0
 }

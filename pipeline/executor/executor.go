@@ -130,6 +130,8 @@ func (e *Executor) queue(plan *step.Plan) error {
 		e.runAlternating(plan.Strategy == step.Serial)
 	}
 	e.transfers.end()
+	f.weighs = first.weighs() || second.weighs() && !e.delayed.parked
+	f.unattended = f.unattended && !f.weighs
 
 	f.addChunks(first, step.Done)
 	f.report.Parked = e.delayed.parked

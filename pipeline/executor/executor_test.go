@@ -63,6 +63,8 @@ func (w *localWorker) send(r localRequest) step.Ticket {
 	return w.sent
 }
 
+func (w *localWorker) ReadWeights(int, []float32) step.Ticket { panic("no chunk has resident pages") }
+
 func (w *localWorker) Attend(table, layer int, qkv, partials []float32) step.Ticket {
 	w.rows += len(qkv) / w.layout.Shape(layer).QKVCols()
 	return w.send(localRequest{table: table, layer: layer, qkv: qkv, partials: partials})

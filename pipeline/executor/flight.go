@@ -12,6 +12,7 @@ type flight struct {
 	state      flightState
 	unattended bool
 	copies     bool // pages, to or from workers
+	weighs     bool // pages, whose weights are read when it has ended
 	strategy   step.Strategy
 	rows       int
 	start, end moment
@@ -62,7 +63,7 @@ func (e *Executor) moment() moment {
 
 func (f *flight) reset(plan *step.Plan, workers int) {
 	*f = flight{
-		state: running, strategy: plan.Strategy, copies: len(plan.Moves)+len(plan.Saves) > 0,
+		state: running, strategy: plan.Strategy, copies: len(plan.Moves)+len(plan.Saves)+len(plan.Fetches) > 0,
 		report:  step.Report{Results: f.report.Results[:0], Workers: resize(f.report.Workers, workers)},
 		samples: f.samples[:0], draws: resize(f.draws, len(plan.Chunks)), dependencies: f.dependencies[:0], calls: f.calls[:0], mixes: f.mixes[:0],
 		tasks: hostTasks{list: f.tasks.list[:0]},
@@ -95,7 +96,7 @@ func (f *flight) addChunks(s *subBatch, outcome step.Outcome) {
 		result.Scores = s.batch.Samples[sampled:][:len(chunk.Given)]
 		sampled += chunk.Sampled()
 		if chunk.Sampling != nil {
-			result.Sample = &s.batch.Samples[sampled-1]
+			result.Sample, result.Draws = &s.batch.Samples[sampled-1-chunk.Drafted()], s.batch.Samples[sampled-chunk.Drafted():sampled]
 		}
 		if i < len(s.sources) {
 			f.draws[s.sources[i]] = draw{int32(s.index), int32(sampled - 1), result.Sample}
@@ -142,6 +143,12 @@ func (e *Executor) land(f *flight) error {
 	e.lastEnd, e.resting = end, false
 	if e.timeline != nil {
 		e.timeline.Span(int(step.Device), f.strategy.String(), start+toHost, end+toHost, f.rows)
+	}
+	if f.weighs {
+		e.subBatches[0].readWeights()
+	}
+	if f.weighs && !e.delayed.parked {
+		e.subBatches[1].readWeights()
 	}
 	for place, r := range e.remotes {
 		if r.Err() != nil {

@@ -17,6 +17,7 @@ type worker interface {
 	Attend(table, layer int, qkv, partials []float32) step.Ticket
 	ReadPages(layer int, pages []step.PageID, dst []uint16) step.Ticket
 	WritePages(layer int, pages []step.PageID, src []uint16) step.Ticket
+	ReadWeights(table int, dst []float32) step.Ticket
 	Done(step.Ticket) bool
 	Wait(step.Ticket) error
 	Busy() (attending, copying time.Duration)

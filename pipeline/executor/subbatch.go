@@ -52,6 +52,9 @@ func (s *subBatch) layOut(plan *step.Plan) {
 			s.feed(row, chunk.Source)
 		}
 		b.Queries = s.addQuery(b.Queries, chunk, step.Device, row)
+		if chunk.Draft != nil {
+			b.Queries[len(b.Queries)-1].Resident = chunk.Draft.Resident
+		}
 		if s.executor.model.Delta.Layers > 0 {
 			b.Runs = append(b.Runs, step.Run{Row: int32(row), Rows: int32(len(chunk.Tokens)), States: chunk.States})
 		}
@@ -64,6 +67,10 @@ func (s *subBatch) layOut(plan *step.Plan) {
 			if x := s.exchanges[span.Place-1]; len(x.rows) == 0 || int(x.rows[len(x.rows)-1]) < row {
 				x.queries = s.addQuery(x.queries, chunk, span.Place, len(x.rows))
 				x.count(row, chunk.Decodes)
+				if query := &x.queries[len(x.queries)-1]; chunk.Draft != nil && chunk.Draft.Weights != nil {
+					query.Weighs = true
+					x.weighed = append(x.weighed, weighed{query.Spans, chunk.Draft.Weights})
+				}
 			}
 		}
 		for j, token := range chunk.Given {
@@ -72,7 +79,14 @@ func (s *subBatch) layOut(plan *step.Plan) {
 			s.sample(row+j, &step.Sampling{TopP: 1, Logprobs: true, TopLogprobs: chunk.ScoreTop, Edits: s.edits[len(s.edits)-1:]})
 		}
 		if chunk.Sampling != nil {
-			s.sample(len(b.Tokens)-1, chunk.Sampling)
+			s.sample(len(b.Tokens)-1-chunk.Drafted(), chunk.Sampling)
+		}
+		for j := range chunk.Drafted() {
+			sampling := chunk.Sampling
+			if len(chunk.Draft.Steered) > 0 {
+				sampling = &chunk.Draft.Steered[j]
+			}
+			s.sample(len(b.Tokens)-chunk.Drafted()+j, sampling)
 		}
 	}
 	for _, x := range s.exchanges {
@@ -117,6 +131,7 @@ func (s *subBatch) addQuery(queries []step.Query, chunk *step.Chunk, place step.
 	queries = append(queries, step.Query{})
 	q := &queries[len(queries)-1] // filling it in place saves a copy
 	q.Row, q.Rows, q.Position, q.Spans = row, len(chunk.Tokens), chunk.Position, s.spans[first:]
+	q.Decodes = chunk.Decodes
 	return queries
 }
 

@@ -31,6 +31,7 @@ func (e *Executor) CarveStreamBuffer(pages int) (left, streamPages int) {
 //
 // Saves come first, and run a layer ahead of the rest, whose rows may write to the same pages. With several
 // groups, a page's next owner may have any layer in any plane, so all saves end before the first layer.
+// Fetches of resident pages follow them, and are a layer ahead too, since rows are then stored in those.
 //
 // A layer that stores no KV has only streamed rounds. They fetch every page, with what its source stored in this step.
 type transfers struct {
@@ -107,17 +108,19 @@ func (t *transfers) begin(plan *step.Plan, main *subBatch) {
 	t.progress = progress{}
 	t.addMoves(plan.Saves)
 	saves := t.count
+	t.addMoves(plan.Fetches)
+	early := t.count
 	for place := range t.executor.remotes {
 		for group := range t.executor.setup.Layout.Groups {
 			t.addStreams(step.Place(place+1), group)
 		}
 	}
-	for i, r := range t.rounds[saves:t.count] {
+	for i, r := range t.rounds[early:t.count] {
 		r.batchIndex = step.SubBatches + i
 		t.executor.device.Begin(r.batchIndex, &r.batch)
 	}
 	t.addMoves(plan.Moves)
-	t.order(t.rounds[:saves], t.rounds[saves:t.count])
+	t.order(t.rounds[:saves], t.rounds[saves:early], t.rounds[early:t.count])
 	for range min(2, len(t.turns)) {
 		t.executor.then(t.fetch)
 	}
@@ -125,7 +128,7 @@ func (t *transfers) begin(plan *step.Plan, main *subBatch) {
 }
 
 // order lists the step's turns.
-func (t *transfers) order(saves, others []*round) {
+func (t *transfers) order(saves, fetches, others []*round) {
 	layout := t.executor.setup.Layout
 	add := func(rounds []*round, layer int) {
 		for _, r := range rounds {
@@ -147,10 +150,12 @@ func (t *transfers) order(saves, others []*round) {
 	for layer := range ahead {
 		add(saves, layer)
 	}
+	add(fetches, 0)
 	t.ends = append(t.ends[:0], len(t.turns))
 	for layer := range layout.Layers() {
 		add(others, layer)
 		add(saves, layer+ahead)
+		add(fetches, layer+1)
 		t.ends = append(t.ends, len(t.turns))
 	}
 }

@@ -152,6 +152,7 @@ func (c *Core) start(s *Sequence, h *hit) bool {
 		return false
 	}
 	s.prepare(len(c.Layout.Groups))
+	c.prepareDrafts(s)
 	s.private = !c.Caches
 	c.cache.take(s, h)
 	if c.Caches && c.placement.slides {

@@ -2,6 +2,7 @@ package core
 
 import (
 	"fmt"
+	"slices"
 
 	"github.com/nearkv/nearkv/internal/step"
 )
@@ -19,6 +20,9 @@ func (c *Core) audit() {
 		}
 		for _, at := range s.shared.kept {
 			holders[at]++
+		}
+		if s.hasResident() {
+			s.drafts.resident.audit(holders)
 		}
 		if m := s.moving; m != nil {
 			for _, page := range m.copies {
@@ -51,6 +55,17 @@ func (c *Core) audit() {
 		if pool.Active() != active[place] {
 			panic(fmt.Sprintf("core: %v has %d active pages, and sequences hold %d", step.Place(place), pool.Active(), active[place]))
 		}
+	}
+}
+
+// audit counts a reference to each resident page.
+func (r *resident) audit(holders map[location]int) {
+	pages := slices.DeleteFunc(append(slices.Concat(r.pages...), r.spare...), func(page step.PageID) bool { return page == noPage })
+	if len(pages) != r.held {
+		panic(fmt.Sprintf("core: counted %d resident pages, but there are %d", r.held, len(pages)))
+	}
+	for _, page := range pages {
+		holders[location{step.Device, page}]++
 	}
 }
 

@@ -82,7 +82,7 @@ func (b *balancer) bringBack(left int) {
 		if !s.offloaded || !b.rested(s) || b.footprint(s) >= b.pools.at[step.Device].Pages() || b.mover.duplicates(s, OnWorkers, OnDevice) {
 			continue
 		}
-		if b.roomToMove(s, OnWorkers, step.Device) <= b.onDevice()*len(b.config.Layout.Groups) {
+		if b.roomToMove(s, OnWorkers, step.Device)+s.residentPages() <= b.onDevice()*len(b.config.Layout.Groups) {
 			b.returning = true
 			return
 		}
@@ -120,7 +120,7 @@ func (b *balancer) moveOut(s *Sequence) bool {
 		return false
 	}
 	worker := b.destination(s, OnDevice)
-	if worker == step.Device || !b.draft.advisor.Swaps(s.heldPages/len(b.config.Layout.Groups), worker) {
+	if worker == step.Device || !b.draft.advisor.Swaps(int(s.heldPages)/len(b.config.Layout.Groups), worker) {
 		return false
 	}
 	if b.draft.ahead {

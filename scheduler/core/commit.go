@@ -36,7 +36,7 @@ func (c *Core) Commit(results []step.Result) {
 
 func (c *Core) commit(result *step.Result) {
 	s := c.queue.index.find(result.Sequence)
-	first := s.stored
+	first, streamed := s.stored, s.streamed
 	switch m := s.moving; {
 	case s.ended:
 		c.release(s)
@@ -51,22 +51,26 @@ func (c *Core) commit(result *step.Result) {
 	case s.void || result.Outcome != step.Done:
 		c.discard(s)
 		result = &nothing
+	case s.guesses():
+		c.takeGuess(s, result.Sample)
+		result = &nothing
 	default:
 		c.store(s)
 	}
-	if s.offloaded && s.inFlight == 0 {
-		c.dropLostSpans(s)
-	}
-	if s.cancelled {
-		c.finish(s, step.FinishCancelled, nil)
-		return
-	}
-	finite := s.takeScores(first, result.Scores)
+	finite := s.cancelled || s.takeScores(first, result.Scores)
 	switch {
-	case !finite || result.Sample != nil && result.Sample.NonFinite:
+	case s.cancelled:
+		c.finish(s, step.FinishCancelled, nil)
+	case !finite:
 		c.finish(s, step.FinishError, errNonFinite)
 	case result.Sample != nil:
-		c.emit(s, result.Sample)
+		c.take(s, result.Sample)
+	}
+	if len(result.Draws) > 0 {
+		c.accept(s, result.Draws, streamed)
+	}
+	if !s.ended && s.offloaded && s.inFlight == 0 {
+		c.dropLostSpans(s)
 	}
 }
 
@@ -74,6 +78,7 @@ func (c *Core) commit(result *step.Result) {
 func (c *Core) discard(s *Sequence) {
 	s.endChunk()
 	s.void = s.inFlight > 0
+	c.self.release(s)
 	if s.state == 0 {
 		return
 	}
@@ -83,16 +88,23 @@ func (c *Core) discard(s *Sequence) {
 	}
 }
 
-// store takes a sequence's earliest rows in flight as done.
+// store takes a sequence's earliest rows in flight as done, but for those of a draft.
 func (c *Core) store(s *Sequence) {
 	rows, streamed := s.endChunk()
 	if s.decoding() {
-		c.countReads(s, streamed)
+		c.counts.WorkerReadTokens += c.countReads(s, streamed)
 	}
-	s.stored += rows
 	if s.state != 0 {
 		c.states.endChunk(s, true)
 	}
+	if s.drafts != nil {
+		s.drafts.guessed = 0
+	}
+	c.advanceStored(s, rows-s.drafted())
+}
+
+func (c *Core) advanceStored(s *Sequence, rows int) {
+	s.stored += rows
 	if s.stored/step.PageTokens > s.named {
 		c.cache.publish(s, s.named)
 	}
@@ -101,8 +113,8 @@ func (c *Core) store(s *Sequence) {
 	}
 }
 
-// countReads accounts for the context that a decoding sequence has just read, in a mean layer.
-func (c *Core) countReads(s *Sequence, streamed bool) {
+// countReads accounts for the context that a decoding sequence has just read, in a mean layer, and returns the workers' part.
+func (c *Core) countReads(s *Sequence, streamed bool) uint64 {
 	all, onWorkers := c.Layout.Visible(float64(s.stored+1)), step.Reads{}
 	if s.offloaded && !streamed {
 		for i := range s.spans {
@@ -114,6 +126,16 @@ func (c *Core) countReads(s *Sequence, streamed bool) {
 	c.counts.Device.AttendedTokens += uint64(int(all - onWorkers.Tokens))
 	c.counts.Workers.AttendedTokens += uint64(int(onWorkers.Tokens))
 	c.placement.debt += c.Ratio*all - onWorkers.Tokens
+	return uint64(int(onWorkers.Tokens))
+}
+
+// take emits a draw, or fails its request if there was none.
+func (c *Core) take(s *Sequence, sample *step.Sample) {
+	if sample.NonFinite {
+		c.finish(s, step.FinishError, errNonFinite)
+	} else {
+		c.emit(s, sample)
+	}
 }
 
 func (c *Core) emit(s *Sequence, sample *step.Sample) {
@@ -122,7 +144,7 @@ func (c *Core) emit(s *Sequence, sample *step.Sample) {
 	}
 	c.counts.GeneratedTokens++
 	c.queue.totals.tokens++
-	s.tokens = s.tokens[:len(s.tokens)+1] // Commit has put it there
+	s.tokens = append(s.tokens, sample.Token)
 	if s.mayCallTool && slices.Contains(s.toolCalls, sample.Token) {
 		s.awaitsTool = true
 	}

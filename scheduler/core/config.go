@@ -13,6 +13,7 @@ type Config struct {
 	Caches           bool    // full pages outlive their sequences, as the prefix cache
 	Relays           bool    // the device has a stream buffer, through which pages can pass from worker to worker
 	EOS              []step.Token
+	Speculation      step.Speculation
 }
 
 // Mode says which sequences have their KV on workers.

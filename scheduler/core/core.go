@@ -20,6 +20,9 @@ type Core struct {
 	balancer  balancer
 	admission admission
 
+	self       selfDrafter
+	matchRates matchRates // of all sequences
+
 	draft  draft
 	counts step.Stats
 }
@@ -33,6 +36,7 @@ func New(config Config, pages []int) *Core {
 	c.cache = cache{layout: config.Layout, pools: &c.pools, states: &c.states, saver: &saver{pools: &c.pools}}
 	c.states = states{pool: kvstore.NewPool(step.PageID(config.States)), cache: &c.cache, queue: &c.queue, holders: make([]stateHolder, 1+config.States)}
 	c.placement = placement{config: &c.Config, pools: &c.pools, cache: &c.cache, draft: &c.draft, slides: config.Layout.Slides()}
+	c.self.placement, c.placement.residents = &c.placement, &c.self.residents
 	c.mover = mover{placement: &c.placement}
 	c.balancer = balancer{placement: &c.placement, queue: &c.queue, mover: &c.mover}
 	c.pools.at[step.Device].OnEvict(c.cache.saver.note)
@@ -54,6 +58,7 @@ func (c *Core) Len() int { return c.queue.len() }
 func (c *Core) Demand() step.Demand {
 	d := c.queue.demand(c.MaxSeqs)
 	d.DeviceTokens, d.WorkerTokens = c.pools.tokens(c.Layout)
+	d.Self = c.self.describe()
 	if active, held := c.pools.active(), c.placement.heldPages; held > active {
 		d.Shared = 1 - float64(active)/float64(held)
 	}
@@ -93,6 +98,7 @@ func (c *Core) Stats() step.Stats {
 	stats := c.counts
 	stats.Waiting, stats.Running = len(c.queue.waiting), c.queue.totals.sequences
 	stats.Moves = c.mover.started
+	stats.Drafts.MaxTokens = c.Speculation.MaxTokens
 	for place, pool := range c.pools.at {
 		tier := &stats.Workers
 		if step.Place(place) == step.Device {

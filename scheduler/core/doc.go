@@ -9,6 +9,7 @@
 //
 //	Demand    the load to be served; the controller advises how many sequences belong on workers
 //	Schedule  admits, moves and preempts, and describes the work that can run; the controller decides how
+//	Speculate takes up the drafts that the work offered, as far as the controller wants them
 //	Plan      builds the plan from that work and that decision
 //	Commit    takes the executor's results
 //
@@ -22,6 +23,7 @@
 //	placement  which place gives a sequence its next pages
 //	mover      copies a sequence's pages to another place
 //	balancer   which sequences are on workers, when the controller sets their number
+//	self       when an offloaded sequence guesses a token or has its guesses verified; its residents hold the pages for that
 //
 // Invariants:
 //

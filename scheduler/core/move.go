@@ -65,6 +65,7 @@ func (v *mover) start(s *Sequence, from Tier, to step.Place) {
 	p, m := v.placement, v.newMove(from, to)
 	pool := p.pools.at[to]
 	p.cache.releaseShared(s)
+	p.residents.release(s)
 	for held := range s.pagesOn(from) {
 		page, ok := p.cache.findCopy(s, held.part, to)
 		if ok {

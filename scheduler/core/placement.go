@@ -24,6 +24,8 @@ type placement struct {
 	draft  *draft
 	slides bool // some group has a window
 
+	residents *residents
+
 	debt      float64 // with ByRatio, the context tokens by which the workers' reads fall short of it
 	offloaded int     // sequences that have KV on a worker, or are moving to one
 	heldPages int     // by sequences, so a shared one counts several times
@@ -38,12 +40,15 @@ func (p *placement) recount(s *Sequence) {
 	if s.offloaded {
 		p.offloaded++
 	}
-	p.heldPages -= s.heldPages
+	p.heldPages -= int(s.heldPages)
 	s.heldPages = 0
 	for i := range s.spans {
-		s.heldPages += len(s.spans[i].Pages)
+		s.heldPages += int32(len(s.spans[i].Pages))
 	}
-	p.heldPages += s.heldPages
+	p.heldPages += int(s.heldPages)
+	if s.hasResident() {
+		s.drafts.resident.spans = s.drafts.resident.spans[:0]
+	}
 	s.room = math.MaxInt
 	for group := range p.config.Layout.Groups {
 		last := s.lastSpan(p.config.Layout, group)
@@ -164,6 +169,27 @@ func (p *placement) reserve(s *Sequence, rows int) bool {
 	return true
 }
 
+// reserveSpare gives a sequence the pages for so many tokens, if its tier then still has some room.
+func (p *placement) reserveSpare(s *Sequence, tokens, room int) {
+	missing := func(group int) int {
+		last := s.lastSpan(p.config.Layout, group)
+		return max(0, step.PagesFor(tokens)-last.End()/step.PageTokens)
+	}
+	var need int
+	for group := range p.config.Layout.Groups {
+		need += missing(group)
+	}
+	if _, free := p.pools.capacity(s.tier); need+room > free {
+		return
+	}
+	for group := range p.config.Layout.Groups {
+		for missing(group) > 0 {
+			need -= p.extend(s, group, missing(group), need)
+		}
+	}
+	p.recount(s)
+}
+
 // extend adds up to n pages of one place to a group, of the need that all groups have together. It returns how many.
 func (p *placement) extend(s *Sequence, group, n, need int) int {
 	last := s.lastSpan(p.config.Layout, group)
@@ -203,6 +229,7 @@ func (p *placement) slide(s *Sequence) {
 // release gives up a sequence's pages from a position on. If going on from there would
 // take pages that have left a window, it gives up all of them.
 func (p *placement) release(s *Sequence, position int) {
+	p.residents.release(s)
 	for i := range p.config.Layout.Groups {
 		if g := &p.config.Layout.Groups[i]; g.FirstPage(position) < g.FirstPage(s.stored) {
 			position = 0

@@ -31,17 +31,20 @@ func (c *Core) Schedule(advice step.Advice, ahead bool) *step.Work {
 	d := &c.draft
 	*d = draft{
 		number: d.number + 1, advice: advice, advisor: c.Advisor, ahead: ahead, spans: d.spans[:0], inPlan: d.inPlan,
-		Work: step.Work{Chunks: d.Chunks[:0], Moves: d.Moves[:0], Saves: d.Saves[:0]},
+		Work: step.Work{Chunks: d.Chunks[:0], Moves: d.Moves[:0], Saves: d.Saves[:0], Fetches: d.Fetches[:0], Offers: d.Offers[:0]},
 	}
 	c.queue.sweep()
 	c.mover.sweep()
 	c.balancer.balance()
+	c.self.beginStep()
 	preemptions := c.counts.Preemptions
 	budget := c.advance(c.MaxRows)
 	// After a preemption, a newcomer would only take the room that was just made.
 	if c.counts.Preemptions == preemptions && !d.short {
 		c.admit(budget)
 	}
+	d.awaited = d.awaited || len(c.self.holders) > 0
+	d.SpareRows = min(c.MaxRows-d.rows, c.MaxSampled()-d.sampled)
 	c.counts.SavedPages += uint64(c.cache.saver.save(d))
 	return &d.Work
 }
@@ -79,7 +82,7 @@ func (c *Core) Plan(decision *step.Decision) *step.Plan {
 		c.counts.Rows += uint64(d.rows)
 	}
 	d.plan = step.Plan{
-		Strategy: decision.Strategy, Chunks: d.Chunks[:kept], Moves: d.Moves, Saves: d.Saves,
+		Strategy: decision.Strategy, Chunks: d.Chunks[:kept], Moves: d.Moves, Saves: d.Saves, Fetches: d.Fetches,
 		Probe: decision.Probe, Stalled: decision.Stalled,
 	}
 	return &d.plan
@@ -138,6 +141,10 @@ func (c *Core) addChunk(i, budget int) int {
 			chunk.Spans = c.seenFrom(s, chunk.Position)
 		}
 	}
+	if s.drafts != nil && chunk.Decodes {
+		c.speculate(i, chunk, budget)
+		rows = len(chunk.Tokens)
+	}
 	s.plannedIn, s.chunk = uint32(d.number), int32(len(d.Chunks)-1)
 	d.rows += rows
 	d.sampled += chunk.Sampled()
@@ -185,6 +192,9 @@ func (c *Core) grow(i int) bool {
 			return false
 		}
 		released := c.cache.releaseShared(c.queue.running[j])
+		if victim := c.queue.running[j]; !released && s.tier.has(step.Device) && !victim.busy() {
+			released = c.self.release(victim)
+		}
 		if released { // that may be enough
 			continue
 		}

@@ -41,12 +41,13 @@ type Sequence struct {
 	flex          bool
 	cancelled     bool
 	admitted      bool // at least once
+	scoreTop      int8
 	guide         step.Guide
+	drafts        *drafts // nil if it never speculates
 
 	toolCalls   []step.Token
 	tier        Tier
-	scoreTop    int32
-	heldPages   int             // by its spans, as placement has counted them
+	heldPages   int32           // by its spans, as placement has counted them
 	pages       [][]step.PageID // [group][page of the sequence]; backs the spans
 	movedAt     uint64          // the step in which it last changed places
 	keys        []step.Key      // the salt's, and then one for each full page of tokens, as far as they were needed
@@ -67,7 +68,7 @@ func (c *Config) NewSequence(request *step.Request, limit int) *Sequence {
 		sampling: request.Sampling, ignoreEOS: request.IgnoreEOS, sink: request.Sink,
 		keys: []step.Key{step.RootKey(request.CacheSalt)}, toolCalls: request.ToolCalls, mayCallTool: len(request.ToolCalls) > 0,
 		priority: request.Priority, flex: request.Flex, guide: request.Guide, onAdmission: request.Admitted,
-		score: request.Score, scoreTop: request.ScoreTop,
+		score: request.Score, scoreTop: int8(request.ScoreTop),
 	}
 	if s.score != nil {
 		s.unscored = s.prompt - 1
@@ -140,13 +141,16 @@ func (s *Sequence) startChunk(chunk *step.Chunk, rows int) {
 	chunk.Flex = s.flex
 	if s.unscored > 0 && first < s.prompt {
 		chunk.Given = s.tokens[first+1 : min(first+1+rows, s.prompt)]
-		chunk.ScoreTop = s.scoreTop
+		chunk.ScoreTop = int32(s.scoreTop)
 	}
 	if rows == s.backlog() {
 		chunk.Sampling = &s.sampling
 	}
 	if s.inFlight > 0 {
 		s.ahead = int32(rows)
+	}
+	if s.drafts != nil {
+		s.drafts.step = step.Draft{}
 	}
 	s.inFlight += rows
 	s.passed = 0

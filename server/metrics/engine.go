@@ -8,6 +8,7 @@ import (
 
 var (
 	attended      = describe("nearkv_attention_tokens_total", "Context tokens attended in decode.", "place")
+	workerReads   = describe("nearkv_worker_kv_tokens_read_total", "Context tokens that workers read to decode. One read serves all the tokens of a draft.")
 	pages         = describe("nearkv_kv_pages", "KV pages, by whether a request holds them, the prefix cache does, or neither.", "place", "state")
 	steps         = describe("nearkv_steps_total", "Engine steps.", "strategy")
 	workers       = describe("nearkv_workers", "Workers that are leased, or lost.", "state")
@@ -19,7 +20,7 @@ var (
 	deviceTime    = describe("nearkv_device_seconds_total", "Time with requests, by whether the device was working, waiting for workers or the host's experts, or idle between steps.", "state")
 	workerTime    = describe("nearkv_worker_seconds_total", "Time that workers spent attending, summed over them.")
 	transferTime  = describe("nearkv_transfer_seconds_total", "Time in copying pages on workers, and in waiting for their links.")
-	misprediction = describe("nearkv_step_prediction_error", "Median relative error of the predicted time of the last 512 steps; 0 if nothing can be offloaded.")
+	misprediction = describe("nearkv_step_prediction_error", "Median relative error of the predicted time of the last 512 steps; 0 if nothing can be offloaded or drafted.")
 )
 
 // engineCollector reads an engine's counters at each scrape.
@@ -45,6 +46,7 @@ func (c engineCollector) Collect(out chan<- prometheus.Metric) {
 	}
 	gauge(out, workers, stats.WorkersUp, "up")
 	gauge(out, workers, stats.WorkersDown, "down")
+	counter(out, workerReads, stats.WorkerReadTokens)
 	counter(out, losses, stats.WorkerLosses)
 	counter(out, joins, stats.WorkerJoins)
 	counter(out, lostTokens, stats.LostTokens)

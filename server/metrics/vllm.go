@@ -21,6 +21,10 @@ var (
 	generated    = describeVLLM("vllm:generation_tokens_total", "Generated tokens.", "model_name")
 	cacheQueries = describeVLLM("vllm:prefix_cache_queries_total", "Prompt tokens looked up in the prefix cache, at a request's first admission.", "model_name")
 	cacheHits    = describeVLLM("vllm:prefix_cache_hits_total", "Prompt tokens that the prefix cache held.", "model_name")
+	drafts       = describeVLLM("vllm:spec_decode_num_drafts_total", "Drafts that were verified.", "model_name")
+	drafted      = describeVLLM("vllm:spec_decode_num_draft_tokens_total", "Tokens in those drafts.", "model_name")
+	accepted     = describeVLLM("vllm:spec_decode_num_accepted_tokens_total", "Draft tokens that were accepted.", "model_name")
+	acceptedAt   = describeVLLM("vllm:spec_decode_num_accepted_tokens_per_pos_total", "Draft tokens that were accepted, by their position in the draft.", "model_name", "position")
 	iterations   = describeVLLM("vllm:iteration_tokens_total", "Tokens that an engine step computed.", "model_name")
 	cacheConfig  = describeVLLM("vllm:cache_config_info", "The KV pools of the device and the workers together; always 1.",
 		"block_size", "num_gpu_blocks", "kv_cache_size_tokens", "kv_cache_max_concurrency", "enable_prefix_caching")
@@ -39,6 +43,15 @@ func (c engineCollector) collectVLLM(out chan<- prometheus.Metric, stats *step.S
 	counter(out, cacheQueries, stats.CacheQueries, c.model)
 	counter(out, cacheHits, stats.CacheHits, c.model)
 	out <- stepSizes(stats, c.model)
+
+	var allAccepted uint64
+	for position, n := range stats.Drafts.Accepted[:stats.Drafts.MaxTokens] {
+		counter(out, acceptedAt, n, c.model, strconv.Itoa(position))
+		allAccepted += n
+	}
+	counter(out, drafts, stats.Drafts.Drafts, c.model)
+	counter(out, drafted, stats.Drafts.Tokens, c.model)
+	counter(out, accepted, allAccepted, c.model)
 
 	// A router takes num_gpu_blocks for the room that requests and cached prefixes have, so workers' pages count.
 	var active, total int

@@ -81,8 +81,8 @@ var refused = []group{
 	{"quantisation and its scales come from the checkpoint, or from --quantization fp8", `quantization-config= / quantization-param-path=`},
 	{"nearkv loads no adapters: merge one into the model, and serve that", `
 		enable-lora lora-modules=... default-mm-loras= / enable-prompt-adapter prompt-adapters=...`},
-	{"nearkv has no speculative decoding: drop it, which changes only speed", `
-		speculative-config= spec-method= spec-model= spec-tokens=
+	{"give it as a key of --speculative-config", `
+		spec-method= spec-model= spec-tokens=
 		/ speculative-model= num-speculative-tokens= speculative-draft-tensor-parallel-size= ngram-prompt-lookup-max= ngram-prompt-lookup-min=`},
 	{"nearkv only generates text: it has no embeddings, scores or classes", `
 		runner=auto|generate convert=auto|none pooler-config= mm-encoder-only / task=auto|generate override-pooler-config=`},

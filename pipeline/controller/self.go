@@ -1,0 +1,207 @@
+package controller
+
+import (
+	"math"
+
+	"github.com/nearkv/nearkv/internal/step"
+)
+
+// This file prices sequences on workers that draft for themselves.
+//
+// With drafts of k tokens, such a sequence has one row on the device in each of k steps, and then k+1 rows on its worker in one.
+// Its resident pages take the place of a part of a sequence on the device.
+
+// selfStartGain is what drafts must be predicted to gain for a sequence to be given resident pages. It keeps them while they gain anything.
+const selfStartGain = 1.1
+
+// selfMix is the sequences of a steady state.
+type selfMix struct {
+	own, away, drafting float64 // on the device; on workers without drafts; and with them
+	context             float64 // of the last
+}
+
+// pace is a steady state's mean step.
+type pace struct {
+	seconds float64 // or infinity, if it cannot run or would miss the latency target
+	mix     selfMix
+	length  int
+}
+
+// rate returns its tokens a second.
+func (p *pace) rate(acceptance float64) float64 {
+	return (p.mix.own + p.mix.away + p.mix.drafting*step.Yield(acceptance, p.length)/float64(p.length+1)) / p.seconds
+}
+
+// residentTokens returns what a sequence that drafts for itself holds on the device, or 0 if none of that length does.
+func (c *Controller) residentTokens(context float64) float64 {
+	if !c.setup.Speculation.Drafters.Has(step.Self) {
+		return 0
+	}
+	return float64(c.setup.Speculation.ResidentPages(int(context)) * step.PageTokens)
+}
+
+// withDrafts returns a mix in which as many as can of some sequences on workers draft. They may leave less room for others.
+func (c *Controller) withDrafts(d *step.Demand, m selfMix, able float64) selfMix {
+	held := c.setup.Layout.Held(c.residentTokens(m.context))
+	m.drafting = min(able, math.Floor(float64(d.DeviceTokens)/held))
+	m.away -= m.drafting
+	m.own = min(m.own, math.Floor((float64(d.DeviceTokens)-m.drafting*held)/c.footprint(d)))
+	return m
+}
+
+// adviseSelf says how the sequences that are on workers now should draft.
+func (c *Controller) adviseSelf(d *step.Demand) (a step.SelfAdvice) {
+	self, most := &d.Self, c.setup.Speculation.MaxTokens
+	switch {
+	case c.setup.Speculation.FixedLength:
+		for i := range a.Lengths {
+			a.Lengths[i] = uint8(most)
+		}
+		a.Sequences = d.Sequences
+		return a
+	case self.Sequences == 0 || c.residentTokens(self.Context) == 0 || c.setup.Strategy == step.Stream:
+		return a
+	}
+	plain := selfMix{away: float64(self.Sequences + self.Others), context: self.Context}
+	plain.own = max(0, min(float64(d.Sequences)-plain.away, math.Floor(float64(d.DeviceTokens)/c.footprint(d))))
+	mix := c.withDrafts(d, plain, float64(self.Sequences))
+	if mix.drafting == 0 {
+		return a
+	}
+	plain.away, plain.drafting = mix.away, mix.drafting
+
+	// Drafts of no tokens are the same steps without speculation.
+	var paces [2][step.MaxDraft + 1]pace // [together][length]
+	var best float64
+	for i := range paces {
+		paces[i][0] = c.pace(d, plain, 0, false)
+		for length := 1; length <= most; length++ {
+			paces[i][length] = c.pace(d, mix, length, i == 1)
+			if rate := paces[i][length].rate(self.Acceptance); rate > best {
+				best, a.Together, c.selfLength = rate, i == 1, length
+			}
+		}
+	}
+	chosen := paces[0][:most+1]
+	if a.Together {
+		chosen = paces[1][:most+1]
+	}
+	a.Sequences, a.Worthy = int(mix.drafting), math.Inf(1)
+	for level := range a.Lengths {
+		acceptance := float64(level) / step.AcceptanceLevels
+		length, gain := bestLength(chosen, acceptance)
+		if a.Together && length > 0 { // one that was verified sooner would cut all the others short
+			length = c.selfLength
+		}
+		a.Lengths[level] = uint8(length)
+		if gain >= selfStartGain {
+			a.Worthy = min(a.Worthy, acceptance)
+		}
+	}
+	return a
+}
+
+// bestLength returns the length that would be best if all drafts had some acceptance, and its gain over none.
+func bestLength(paces []pace, acceptance float64) (length int, gain float64) {
+	best := paces[0].rate(acceptance)
+	for i := range paces {
+		if rate := paces[i].rate(acceptance); rate > best {
+			length, best = i, rate
+		}
+	}
+	return length, best / paces[0].rate(acceptance)
+}
+
+// pace predicts a mix's mean step, with drafts of some length.
+func (c *Controller) pace(d *step.Demand, m selfMix, length int, together bool) pace {
+	verifying := max(1, m.drafting/float64(length+1))
+	if together {
+		verifying = m.drafting
+	}
+	p := pace{mix: m, length: length, seconds: c.selfStep(d, m, verifying, length)}
+	if length == 0 {
+		return p
+	}
+	if m.own+m.away > 0 && c.setup.TPOT > 0 && p.seconds > c.setup.TPOT.Seconds() {
+		p.seconds = math.Inf(1)
+	}
+	if share := m.drafting / float64(length+1) / verifying; share < 1 { // of the steps, that verify anything
+		p.seconds = share*p.seconds + (1-share)*c.selfStep(d, m, 0, length)
+	}
+	p.seconds += c.wait.seconds()
+	return p
+}
+
+// selfStep returns the least time of a step in which so many of a mix's drafts are verified, and the others grow.
+func (c *Controller) selfStep(d *step.Demand, m selfMix, verifying float64, length int) float64 {
+	guessing, drafted := m.drafting-verifying, float64(length)
+	if length > 0 && m.own+m.away+m.drafting+verifying*drafted > float64(c.setup.MaxSampled) {
+		return math.Inf(1)
+	}
+	long := *d
+	long.Context = m.context
+	best := math.Inf(1)
+	for _, second := range [...]float64{0, 0.5, 1} { // the share of the rows on workers that is in the second sub-batch
+		away, verified := math.Round(m.away*second), math.Round(verifying*second)
+		c.steadyLoad(d, m.own, 0, m.away-away, away)
+		first := &c.draft.subBatches[0]
+		first.rows += guessing
+		first.sampled += guessing
+		first.Tokens += guessing * c.setup.Layout.Visible(c.residentTokens(m.context))
+		for i, sequences := range [step.SubBatches]float64{verifying - min(verified, verifying), min(verified, verifying)} {
+			if sequences == 0 {
+				continue
+			}
+			sub := &c.draft.subBatches[i]
+			sub.rows += sequences * (1 + drafted)
+			sub.sampled += sequences * (1 + drafted)
+			for w, each := range c.divide(&long, sequences, 1) {
+				tokens := each * c.visible(&long)
+				sub.workers[w].join(&share{rows: math.Ceil(each) * (1 + drafted), Reads: step.Reads{Tokens: tokens, Pairs: tokens * drafted}}, 1)
+			}
+		}
+		best = min(best, c.inOneBatch(c.draft))
+		if c.setup.SharedCores || c.setup.Strategy == step.Serial || m.away+verifying == 0 {
+			break
+		}
+	}
+	return best
+}
+
+// selfTokenTime is steadyTokenTime, if the sequences on workers draft for themselves. It is infinite if they cannot.
+func (c *Controller) selfTokenTime(d *step.Demand, own, away, limit float64) float64 {
+	if c.residentTokens(d.Context) == 0 {
+		return math.Inf(1)
+	}
+	p := c.pace(d, c.withDrafts(d, selfMix{own: own, away: away, context: d.Context}, away), c.selfLength, false)
+	if p.mix.drafting == 0 || p.seconds*float64(p.length+1)/step.Yield(d.Self.Acceptance, p.length) > limit {
+		return math.Inf(1)
+	}
+	return selfStartGain / p.rate(d.Self.Acceptance)
+}
+
+// speculated is how a step's drafts change the work for which gpu-only's time is counted.
+type speculated struct {
+	offered float64 // rows of drafts that gpu-only would have verified as well
+	share           // to be added to the step's own
+}
+
+// add takes a chunk that runs. A guess stands for a part of a token, with all of its context, and verifying it for nothing more.
+func (s *speculated) add(layout *step.Layout, chunk *step.Chunk) {
+	d, visible := chunk.Draft, layout.Visible(float64(chunk.Position+1))
+	switch {
+	case d.Guess > 0:
+		var read step.Reads
+		for i := range chunk.Spans {
+			read.Add(layout, &chunk.Spans[i], chunk.Position, 1, true)
+		}
+		tokens := math.Pow(d.Acceptance, float64(d.Guess))
+		s.rows += tokens - 1
+		s.Tokens += tokens*visible - read.Tokens
+	case d.Drafter == step.Self:
+		s.rows -= float64(d.Tokens)
+		s.Pairs -= float64(d.Tokens) * visible
+	default:
+		s.offered += float64(d.Tokens)
+	}
+}

@@ -1,0 +1,168 @@
+package core
+
+import "github.com/nearkv/nearkv/internal/step"
+
+// This file is what all drafters share: offering a draft, verifying it, and committing what is accepted.
+//
+// A draft's rows are stored like any others, but the stored count moves only past those that are accepted. The rest are overwritten later.
+// A step with a draft in it is not planned ahead, and nor is the one after it.
+
+// leastAcceptance is below what pays even for a row that is nearly free.
+const leastAcceptance = 0.1
+
+// drafts is a sequence's part in speculation.
+type drafts struct {
+	step    step.Draft      // of its last chunk
+	tail    []step.Token    // its last token, and then the draft
+	steered []step.Sampling // [draft token], if it has a guide
+
+	ngram    *ngram    // may be nil
+	resident *resident // may be nil
+	selfRate acceptance
+	guessed  int // tokens that it has drafted for itself, and that are not verified yet
+	toGuess  int // more, before they are
+}
+
+// prepareDrafts is prepare, for speculation.
+func (c *Config) prepareDrafts(s *Sequence) {
+	config := &c.Speculation
+	if config.Drafters == 0 || s.drafts != nil || s.limit-s.prompt < 3 {
+		return
+	}
+	s.drafts = &drafts{tail: make([]step.Token, 1+config.MaxTokens)}
+	if s.guide != nil {
+		s.drafts.steered = make([]step.Sampling, config.MaxTokens)
+	}
+	if config.Drafters.Has(step.NGram) {
+		s.drafts.ngram = newNGram(s.prompt, s.limit)
+	}
+	if config.Drafters.Has(step.Self) && config.ResidentPages(s.limit) > 0 {
+		s.drafts.resident = newResident(c, s.limit)
+	}
+}
+
+// drafted returns the draft tokens in a sequence's chunk.
+func (s *Sequence) drafted() int {
+	if s.drafts == nil {
+		return 0
+	}
+	return s.drafts.step.Tokens
+}
+
+// guesses reports whether a sequence's chunk guesses a draft token.
+func (s *Sequence) guesses() bool { return s.drafts != nil && s.drafts.step.Guess > 0 }
+
+// speculate is for the chunk of running[i], which decodes. It may add rows to it, within a budget, or offer to.
+func (c *Core) speculate(i int, chunk *step.Chunk, budget int) {
+	d, s := &c.draft, c.queue.running[i]
+	if s.drafts.resident != nil {
+		c.shapeSelf(s, chunk, func() int {
+			return max(0, min(budget, c.MaxSampled()-d.sampled)-1-c.queue.decodingAfter(i, d))
+		})
+	}
+	if s.guesses() || s.drafted() > 0 {
+		return
+	}
+	acceptance := c.matchAcceptance(s)
+	if acceptance == 0 || acceptance < leastAcceptance && !c.Speculation.FixedLength {
+		return
+	}
+	tokens := c.Speculation.MaxTokens
+	if !d.ahead {
+		tokens = c.roomForDraft(s, tokens)
+		chunk.Spans = s.spans
+		if s.hasResident() {
+			chunk.Draft.Resident = c.self.spansOf(s)
+		}
+	}
+	if tokens > 0 {
+		d.Offers = append(d.Offers, step.Offer{Chunk: len(d.Chunks) - 1, Tokens: tokens, Acceptance: acceptance})
+	}
+}
+
+// matchAcceptance returns that of the draft which a sequence's own tokens suggest, or 0 if they suggest none.
+func (c *Core) matchAcceptance(s *Sequence) float64 {
+	n := s.drafts.ngram
+	if n == nil {
+		return 0
+	}
+	n.follow(s, &c.Speculation, &c.matchRates)
+	if n.matched == 0 {
+		return 0
+	}
+	return n.acceptance(&c.matchRates)
+}
+
+// roomForDraft returns how many of some draft tokens a sequence has use and pages for. It takes only pages that nobody needs.
+func (c *Core) roomForDraft(s *Sequence, tokens int) int {
+	tokens = min(tokens, s.limit-len(s.tokens)-1)
+	if len(s.tokens)+tokens > s.room {
+		c.placement.reserveSpare(s, len(s.tokens)+tokens, c.queue.totals.sequences*len(c.Layout.Groups))
+	}
+	return min(tokens, s.room-len(s.tokens))
+}
+
+// Speculate takes up each of the scheduled work's offers, for so many tokens. If there are any, it comes between Schedule and Plan.
+func (c *Core) Speculate(lengths []int) {
+	d := &c.draft
+	for i, offer := range d.Offers {
+		if lengths[i] == 0 {
+			continue
+		}
+		d.awaited = true
+		if d.ahead { // the next step will know the token that the draft has to follow
+			return
+		}
+		chunk := &d.Chunks[offer.Chunk]
+		s := c.queue.index.find(chunk.Sequence)
+		s.drafts.ngram.draft(s.drafts.tail[1:1+lengths[i]], s.tokens)
+		s.drafts.step.Drafter, s.drafts.step.Acceptance = step.NGram, offer.Acceptance
+		tokens := c.verify(s, chunk, lengths[i])
+		d.rows += tokens
+		d.sampled += tokens
+	}
+}
+
+// verify adds a sequence's first draft tokens to its chunk, as far as its guide allows them, and returns how many.
+func (c *Core) verify(s *Sequence, chunk *step.Chunk, tokens int) int {
+	drafts := s.drafts
+	for n := 1; s.guide != nil && n <= tokens; n++ {
+		steered := s.steerDraft(n)
+		if !steered {
+			tokens = n - 1
+		}
+	}
+	drafts.tail[0] = s.tokens[s.stored]
+	drafts.step.Tokens = tokens
+	drafts.step.Steered = drafts.steered[:min(tokens, len(drafts.steered))]
+	chunk.Tokens, chunk.Spans, chunk.Draft = drafts.tail[:1+tokens], s.spans, &drafts.step
+	s.inFlight += tokens
+	return tokens
+}
+
+// steerDraft has a sequence's guide say how the token after its first n draft tokens is drawn, and reports whether it could.
+func (s *Sequence) steerDraft(n int) bool {
+	s.drafts.steered[n-1] = s.sampling
+	return s.guide.SteerDraft(s.drafts.tail[1:1+n], &s.drafts.steered[n-1])
+}
+
+// accept goes through a draft whose sequence has just emitted the draw before it. While the last draw equals the next draft
+// token, that token's row counts as stored, and its draw is emitted.
+func (c *Core) accept(s *Sequence, draws []step.Sample, streamed bool) {
+	counts, drafts := &c.counts.Drafts, s.drafts
+	counts.Drafts++
+	counts.Tokens += uint64(len(draws))
+	for i := 0; i < len(draws) && !s.ended; i++ {
+		hit := drafts.tail[1+i] == s.tokens[len(s.tokens)-1]
+		if drafts.step.Drafter == step.Self {
+			c.self.count(s, hit)
+		}
+		if !hit {
+			return
+		}
+		counts.Accepted[i]++
+		c.countReads(s, streamed)
+		c.advanceStored(s, 1)
+		c.take(s, &draws[i])
+	}
+}

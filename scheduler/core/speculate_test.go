@@ -1,0 +1,330 @@
+package core
+
+import (
+	"fmt"
+	"math/rand/v2"
+	"slices"
+	"testing"
+	"unsafe"
+
+	"github.com/nearkv/nearkv/internal/race"
+	"github.com/nearkv/nearkv/internal/step"
+)
+
+// drawFrom stands in for a model that often repeats itself. A guide shifts its draw.
+func drawFrom(tokens []step.Token, sampling *step.Sampling) step.Token {
+	token := (tokens[len(tokens)-1] + 1) % 5
+	if hashOf(tokens)>>8&7 == 0 {
+		token = drawAfter(tokens) % 5
+	}
+	return token + step.Token(len(sampling.Edits))
+}
+
+// lengthGuide has as many edits as its sequence's length gives.
+type lengthGuide struct{ tokens *[]step.Token }
+
+func editsAt(length int) []step.Edit { return make([]step.Edit, length%3/2) }
+
+func (g lengthGuide) Steer(sampling *step.Sampling) (bool, error) {
+	sampling.Edits = editsAt(len(*g.tokens))
+	return true, nil
+}
+
+func (g lengthGuide) SteerDraft(draft []step.Token, sampling *step.Sampling) bool {
+	sampling.Edits = editsAt(len(*g.tokens) + len(draft))
+	return (len(*g.tokens)+len(draft))%11 != 0
+}
+
+// resident stores the rows from a position on in whichever spans have them. It reports whether all the tokens
+// before those are right, as far as they are within the window and the spans.
+func (l fakeKV) resident(layout *step.Layout, all []step.Span, first int, tokens []step.Token) bool {
+	for group, g := range layout.Groups {
+		hash := step.Token(group)
+		for position, token := range tokens {
+			hash = 31*hash + token + 1
+			for _, span := range step.InGroup(all, group) {
+				if span.Held(position, position+1) == 0 || position < step.FirstVisible(first, g.Window) {
+					continue
+				}
+				at := [3]int{int(span.Place), int(span.Pages[(position-span.First)/step.PageTokens]), position % step.PageTokens}
+				if position >= first {
+					l[at] = hash
+				}
+				if l[at] != hash || span.Place != step.Device {
+					return false
+				}
+			}
+		}
+	}
+	return true
+}
+
+func selfAdvice(sequences, length int, together bool) step.SelfAdvice {
+	a := step.SelfAdvice{Sequences: sequences, Together: together}
+	for i := range a.Lengths {
+		a.Lengths[i] = uint8(length)
+	}
+	return a
+}
+
+// runChunk is the executor and the model, for a chunk that may speculate.
+func runChunk(t *testing.T, c *Core, kv fakeKV, chunk *step.Chunk, rng *rand.Rand) step.Result {
+	result, s := step.Result{Sequence: chunk.Sequence}, c.queue.index.all[chunk.Sequence]
+	if slices.ContainsFunc(chunk.Spans, func(span step.Span) bool { return c.Lost(span.Place) }) {
+		result.Outcome = step.Failed
+		return result
+	}
+	draw := func(tokens []step.Token, sampling *step.Sampling) step.Sample {
+		return step.Sample{Choice: step.Choice{Token: drawFrom(tokens, sampling)}}
+	}
+	if d := chunk.Draft; d != nil && d.Guess > 0 {
+		tokens := slices.Concat(s.tokens[:s.stored], s.drafts.tail[:d.Guess])
+		if !kv.resident(c.Layout, chunk.Spans, chunk.Position, tokens) {
+			t.Fatalf("sequence %d guesses from KV that is not its own", s.id)
+		}
+		result.Sample = new(draw(tokens, chunk.Sampling))
+		result.Sample.Token += step.Token(rng.IntN(8) / 7)
+		result.Sample.NonFinite = rng.IntN(200) == 0
+		return result
+	}
+	tokens := slices.Concat(s.tokens[:chunk.Position], chunk.Tokens)
+	if !kv.run(c.Layout, *chunk, tokens) || chunk.Draft != nil && !kv.resident(c.Layout, chunk.Draft.Resident, chunk.Position, tokens) {
+		t.Fatalf("sequence %d has KV that is not its own", s.id)
+	}
+	known := len(tokens) - chunk.Drafted()
+	if chunk.Sampling != nil {
+		result.Sample = new(draw(tokens[:known], chunk.Sampling))
+	}
+	for i := range chunk.Drafted() {
+		sampling := chunk.Sampling
+		if len(chunk.Draft.Steered) > 0 {
+			sampling = &chunk.Draft.Steered[i]
+		}
+		result.Draws = append(result.Draws, draw(tokens[:known+i+1], sampling))
+	}
+	if chunk.Draft != nil && chunk.Draft.Weights != nil {
+		chunk.Draft.Weights[rng.IntN(step.PagesFor(known))] += rng.Float32()
+	}
+	return result
+}
+
+func TestDraftsChangeNoTokenAndBalanceTheAccounts(t *testing.T) {
+	for _, windows := range [][]int{{0}, {0, 70}, {100}} {
+		var total step.DraftStats
+		var guesses, fetches int
+		for seed := range uint64(24) {
+			t.Run(fmt.Sprint(windows, seed), func(t *testing.T) {
+				stats, g, f := draftAtRandom(t, withWindows(windows...), seed)
+				total.Tokens, total.Accepted[0], total.Accepted[3] = total.Tokens+stats.Tokens, total.Accepted[0]+stats.Accepted[0], total.Accepted[3]+stats.Accepted[3]
+				guesses, fetches = guesses+g, fetches+f
+			})
+		}
+		if total.Accepted[0] < 500 || total.Accepted[3] < 50 || guesses < 500 || fetches < 50 {
+			t.Errorf("windows %v: only %+v, %d guesses and %d fetches", windows, total, guesses, fetches)
+		}
+	}
+}
+
+func draftAtRandom(t *testing.T, layout *step.Layout, seed uint64) (_ step.DraftStats, guesses, fetches int) {
+	rng, groups := rand.New(rand.NewPCG(seed, 1)), len(layout.Groups)
+	speculation := step.Speculation{
+		Drafters: step.Drafters(1 + seed%3), MaxTokens: []int{1, 4, 7, step.MaxDraft}[seed%4], FixedLength: true, LookupMin: 1, LookupMax: 4, ResidentTokens: 160,
+	}
+	config := Config{Layout: layout, MaxSeqs: 1 + rng.IntN(6), MaxRows: 4 + rng.IntN(100), Mode: Mode(seed / 3 % 3), Ratio: 0.9, Caches: seed%5 > 0, Relays: true, Speculation: speculation}
+	c := New(config, []int{layout.Footprint(330) + rng.IntN(8*groups), 20 * groups, 12 * groups})
+	advisor, kv := &fixedAdvisor{wanted: 3, swaps: true, saves: true}, fakeKV{}
+	c.Advisor = advisor
+	advice := selfAdvice(4, speculation.MaxTokens, false)
+	var open int
+	var parked []step.Chunk
+	for now := 0; now < 200 || c.Len() > 0; now++ {
+		switch event := rng.IntN(100); {
+		case now > 50_000:
+			t.Fatal("no progress")
+		case now >= 200:
+		case event < 4:
+			seen := make([]step.Token, 1+rng.IntN(250))
+			for i := range seen {
+				seen[i] = step.Token(i%5) + rng.Int32N(64)/63
+			}
+			request, limit := &step.Request{Prompt: seen}, len(seen)+1+rng.IntN(79)
+			if rng.IntN(3) == 0 {
+				request.Guide = lengthGuide{&seen}
+			}
+			request.Sink = sinkFuncs{
+				emit: func(token step.Token) bool {
+					var sampling step.Sampling
+					if request.Guide != nil {
+						sampling.Edits = editsAt(len(seen))
+					}
+					if token != drawFrom(seen, &sampling) || len(seen) == limit {
+						t.Fatalf("token %d at position %d of %d", token, len(seen), limit)
+					}
+					seen = append(seen, token)
+					return rng.IntN(200) == 0
+				},
+				finishFunc: func(_ step.Finish, err error) {
+					must(t, err)
+					open--
+				},
+			}
+			c.Submit(request, limit)
+			open++
+		case event == 4:
+			c.Cancel(step.SequenceID(rng.IntN(int(c.queue.index.lastID) + 2)))
+		case event == 5 && rng.IntN(4) == 0:
+			c.Lose(2)
+		case event < 9:
+			advice, advisor.wanted = selfAdvice(1+rng.IntN(4), rng.IntN(speculation.MaxTokens+1), rng.IntN(2) == 0), rng.IntN(6)
+		}
+		work := c.Schedule(step.Advice{Demand: c.Demand(), Quota: step.Quota{Sequences: advisor.wanted}, Self: advice}, false)
+		var lengths []int
+		for _, offer := range work.Offers {
+			lengths = append(lengths, rng.IntN(1+min(offer.Tokens, work.SpareRows/len(work.Offers))))
+		}
+		c.Speculate(lengths)
+		decision, rows, sampled := step.Decision{Assignments: make([]step.Assignment, len(work.Chunks))}, 0, 0
+		for i := range work.Chunks {
+			chunk := &work.Chunks[i]
+			rows, sampled = rows+len(chunk.Tokens), sampled+chunk.Sampled()
+			if chunk.Decodes && chunk.Offloaded() && rng.IntN(8) == 0 {
+				decision.Assignments[i] = step.SitsOut
+			}
+		}
+		if rows > c.MaxRows || sampled > c.MaxSampled() {
+			t.Fatalf("%d rows of %d, and %d sampled", rows, c.MaxRows, sampled)
+		}
+		plan := c.Plan(&decision)
+		for _, move := range slices.Concat(plan.Saves, plan.Fetches, plan.Moves) {
+			kv.copy(move)
+		}
+		fetches += len(plan.Fetches)
+		var results []step.Result
+		for _, move := range plan.Moves {
+			results = append(results, step.Result{Sequence: move.Sequence})
+		}
+		parked = slices.DeleteFunc(append(parked, plan.Chunks...), func(chunk step.Chunk) bool {
+			if chunk.Offloaded() && rng.IntN(8) == 0 {
+				return false
+			}
+			if chunk.Draft != nil && chunk.Draft.Guess > 0 {
+				guesses++
+			}
+			results = append(results, runChunk(t, c, kv, &chunk, rng))
+			return true
+		})
+		c.Commit(results)
+		c.audit()
+	}
+	if open != 0 || c.pools.active() != 0 {
+		t.Errorf("%d requests and %d pages are left", open, c.pools.active())
+	}
+	return c.counts.Drafts, guesses, fetches
+}
+
+// drafting returns a core with offloaded sequences that draft for themselves, and a function that takes a step in which
+// every draft is right, and one page draws all attention.
+func drafting(sequences int, advice step.SelfAdvice, attended *int) (*Core, func() *step.Plan) {
+	speculation := step.Speculation{Drafters: step.Self | step.NGram, MaxTokens: 3, LookupMin: 2, LookupMax: 4}
+	c := New(Config{Layout: oneGroup, MaxSeqs: 16, MaxRows: 1 << 16, Ratio: 1, Speculation: speculation}, []int{500, 5000})
+	for range sequences {
+		c.Submit(&step.Request{Prompt: distinct(c, 4096), Sink: discard}, 8192)
+	}
+	results, samples, lengths := make([]step.Result, 16), make([]step.Sample, 4), make([]int, 16)
+	return c, func() *step.Plan {
+		c.Schedule(step.Advice{Self: advice}, false)
+		c.Speculate(lengths)
+		plan := c.Plan(&step.Decision{})
+		for i := range plan.Chunks {
+			chunk := &plan.Chunks[i]
+			results[i] = step.Result{Sequence: chunk.Sequence, Sample: &samples[0], Draws: samples[1:][:chunk.Drafted()]}
+			if chunk.Draft != nil && chunk.Draft.Weights != nil {
+				chunk.Draft.Weights[*attended]++
+			}
+		}
+		c.Commit(results[:len(plan.Chunks)])
+		return plan
+	}
+}
+
+func TestThePageThatDrawsAttentionBecomesResident(t *testing.T) {
+	attended := 40
+	c, next := drafting(1, selfAdvice(1, 3, false), &attended)
+	c.Speculation.Drafters = step.Self
+	for _, attended = range []int{40, 77} {
+		for range 16 {
+			next()
+		}
+		s := c.queue.running[0]
+		spans := c.self.spansOf(s)
+		for _, page := range []int{0, attended, attended + 1, s.stored / step.PageTokens} {
+			if step.Held(spans, page*step.PageTokens, (page+1)*step.PageTokens) == 0 {
+				t.Errorf("page %d is not among %+v", page, spans)
+			}
+		}
+		if held := c.pools.at[step.Device].Active(); held != 4096/8/step.PageTokens {
+			t.Errorf("%d pages are resident", held)
+		}
+	}
+}
+
+func TestDraftsAreVerifiedInTurnsOrTogether(t *testing.T) {
+	for together, want := range map[bool][]int{false: {2, 2, 2, 2}, true: {0, 0, 0, 8}} {
+		c, next := drafting(8, selfAdvice(8, 3, together), new(0))
+		c.Speculation.Drafters = step.Self
+		var got []int
+		for i := range 20 {
+			var verified int
+			for _, chunk := range next().Chunks {
+				verified += chunk.Drafted() / 3
+			}
+			if i >= 16 {
+				got = append(got, verified)
+			}
+		}
+		slices.Sort(got)
+		if !slices.Equal(got, want) {
+			t.Errorf("together %v: %v drafts in four steps, want %v", together, got, want)
+		}
+	}
+}
+
+func TestDraftingDoesNotAllocate(t *testing.T) {
+	if race.Enabled {
+		t.Skip("the audit allocates")
+	}
+	attended := 0
+	c, next := drafting(8, selfAdvice(8, 3, false), &attended)
+	allocs := testing.AllocsPerRun(1, func() {
+		for i := range 200 {
+			attended = i % 128
+			next()
+		}
+	})
+	if allocs != 0 || c.counts.Drafts.Drafts == 0 {
+		t.Errorf("%v allocations for %d drafts", allocs, c.counts.Drafts.Drafts)
+	}
+}
+
+func TestAnNGramFollowsTheLongestMatchAndLearnsFromIt(t *testing.T) {
+	config, all := step.Speculation{LookupMin: 2, LookupMax: 8}, matchRates{}
+	s := &Sequence{tokens: []step.Token{1, 2, 3, 4, 5, 6, 9, 2, 3, 7, 8, 1, 2, 3}, prompt: 14}
+	n, draft := newNGram(s.prompt, 64), make([]step.Token, 3)
+	n.follow(s, &config, &all)
+	n.draft(draft, s.tokens)
+	if !slices.Equal(draft, []step.Token{4, 5, 6}) {
+		t.Errorf("drafted %v", draft)
+	}
+	s.tokens = append(s.tokens, 4, 0, 0, 0)
+	n.follow(s, &config, &all)
+	n.draft(draft, s.tokens)
+	if !slices.Equal(draft, []step.Token{0, 0, 0}) || all[0].hits != 1 || all[1].trials != 1 || all[1].hits != 0 {
+		t.Errorf("drafted %v, with rates %+v", draft, all)
+	}
+}
+
+func TestASequenceFillsWholeCacheLines(t *testing.T) {
+	if size := unsafe.Sizeof(Sequence{}); size != 7*64 {
+		t.Errorf("%d bytes", size)
+	}
+}

@@ -1,0 +1,121 @@
+package scheduler
+
+import (
+	"cmp"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"strings"
+
+	"github.com/nearkv/nearkv/internal/step"
+	"github.com/nearkv/nearkv/model"
+)
+
+// This file reads --speculative-config.
+
+const (
+	// With defaultDraft tokens, a chunk that verifies them has eight rows.
+	defaultDraft                       = 7
+	defaultLookupMin, defaultLookupMax = 2, 16
+	maxLookup                          = 256
+)
+
+// speculativeConfig is the flag's JSON. The keys before FixedLength are vLLM's.
+type speculativeConfig struct {
+	Method    string `json:"method"`
+	Model     string `json:"model"`
+	Tokens    *int   `json:"num_speculative_tokens"`
+	LookupMin int    `json:"prompt_lookup_min"`
+	LookupMax int    `json:"prompt_lookup_max"`
+
+	FixedLength    bool `json:"fixed_length"`
+	ResidentTokens int  `json:"resident_tokens"`
+}
+
+// speculationSettings is --speculative-config, parsed.
+type speculationSettings struct {
+	step.Speculation
+	asked bool // by the user, and not by default
+}
+
+// parseSpeculation runs after parsePlacement.
+func (s *settings) parseSpeculation() (err error) {
+	var c speculativeConfig
+	switch text := strings.TrimSpace(s.SpeculativeConfig); {
+	case text == "none":
+		return nil
+	case isAuto(text):
+		// Whoever fixes a strategy or a ratio is comparing it with others, and what dummy weights accept says nothing.
+		if s.strategy != step.Auto || s.ratio != freePlacement || s.Policy != nil || s.dummy {
+			return nil
+		}
+	default:
+		s.speculation.asked = true
+		c, err = decodeSpeculation(text)
+	}
+	if err == nil {
+		s.speculation.Speculation, err = s.checkSpeculation(c)
+	}
+	if err != nil {
+		return fmt.Errorf("--speculative-config: %w", err)
+	}
+	return nil
+}
+
+func decodeSpeculation(text string) (c speculativeConfig, err error) {
+	if !json.Valid([]byte(text)) || !strings.HasPrefix(text, "{") {
+		return c, fmt.Errorf(`%q is not a JSON object: use auto, none, or one such as '{"method": "ngram", "num_speculative_tokens": 5}'`, text)
+	}
+	decoder := json.NewDecoder(strings.NewReader(text))
+	decoder.DisallowUnknownFields()
+	if err := decoder.Decode(&c); err != nil {
+		return c, fmt.Errorf("%w; the keys are method, model, num_speculative_tokens, prompt_lookup_min, prompt_lookup_max, fixed_length and resident_tokens", err)
+	}
+	return c, nil
+}
+
+func (s *settings) checkSpeculation(c speculativeConfig) (step.Speculation, error) {
+	if c.Model == "ngram" || c.Model == "[ngram]" { // as vLLM allows
+		c.Method, c.Model = cmp.Or(c.Method, "ngram"), ""
+	}
+	methods := map[string]step.Drafters{"auto": step.NGram | step.Self, "ngram": step.NGram, "self": step.Self}
+	p := step.Speculation{
+		Drafters: methods[cmp.Or(c.Method, "auto")], MaxTokens: *cmp.Or(c.Tokens, new(defaultDraft)), FixedLength: c.FixedLength,
+		LookupMin:      cmp.Or(c.LookupMin, min(defaultLookupMin, cmp.Or(c.LookupMax, defaultLookupMin))),
+		LookupMax:      cmp.Or(c.LookupMax, max(defaultLookupMax, c.LookupMin)),
+		ResidentTokens: c.ResidentTokens,
+	}
+	offloads := s.ratio != 0 && (s.spawns || len(s.addresses) > 0)
+	switch {
+	case p.Drafters == 0:
+		return p, oneOf("method", c.Method, "auto", "ngram", "self")
+	case c.Model != "":
+		return p, errors.New("no method takes a model")
+	case p.MaxTokens < 1 || p.MaxTokens > step.MaxDraft:
+		return p, fmt.Errorf("num_speculative_tokens %d is out of range: use 1 to %d", p.MaxTokens, step.MaxDraft)
+	case c.LookupMin|c.LookupMax != 0 && !p.Drafters.Has(step.NGram):
+		return p, errors.New("prompt_lookup_min and prompt_lookup_max are for the method ngram")
+	case c.ResidentTokens != 0 && !p.Drafters.Has(step.Self):
+		return p, errors.New("resident_tokens is for the method self")
+	case !offloads && (p.Drafters == step.Self || c.ResidentTokens != 0):
+		return p, errors.New("the method self drafts for sequences on workers, and these flags put none there")
+	case !offloads:
+		p.Drafters &^= step.Self
+	}
+	err := errors.Join(
+		within("prompt_lookup_min", c.LookupMin, 1, maxLookup), within("prompt_lookup_max", c.LookupMax, max(1, p.LookupMin), maxLookup),
+		within("resident_tokens", c.ResidentTokens, step.MinResidentPages*step.PageTokens, maxTokens))
+	return p, err
+}
+
+// fitSpeculation drops from the default what a model cannot do, and refuses that if it was asked for.
+func (s *settings) fitSpeculation(config *model.Config) error {
+	if config.Delta.Layers == 0 {
+		return nil
+	}
+	if s.speculation.asked {
+		return errors.New("--speculative-config: a draft that is rejected cannot be taken out of this model's recurrent state")
+	}
+	s.speculation = speculationSettings{}
+	return nil
+}
