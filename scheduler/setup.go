@@ -44,6 +44,7 @@ func (l *loop) setUp(ctx context.Context, s *settings, dir string, config *model
 	if err := s.fitSpeculation(config); err != nil {
 		return err
 	}
+	l.info.Speculation = s.speculation.Speculation
 	dev, m, err := l.loadModel(ctx, s, config, h)
 	if err != nil {
 		return err

@@ -30,6 +30,7 @@ type ModelInfo struct {
 	EOS           []Token
 	PrefixCaching bool
 	MaxQueued     int // requests that may run or wait
+	Speculation   Speculation
 }
 
 // StepSizes is the number of classes in Stats.StepRows.

@@ -124,5 +124,4 @@ func (a *SelfAdvice) Length(acceptance float64) int {
 type DraftStats struct {
 	Drafts, Tokens uint64
 	Accepted       [MaxDraft]uint64 // [position in a draft]
-	MaxTokens      int              // in a draft; 0 without speculation
 }

@@ -98,7 +98,6 @@ func (c *Core) Stats() step.Stats {
 	stats := c.counts
 	stats.Waiting, stats.Running = len(c.queue.waiting), c.queue.totals.sequences
 	stats.Moves = c.mover.started
-	stats.Drafts.MaxTokens = c.Speculation.MaxTokens
 	for place, pool := range c.pools.at {
 		tier := &stats.Workers
 		if step.Place(place) == step.Device {

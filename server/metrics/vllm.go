@@ -45,7 +45,7 @@ func (c engineCollector) collectVLLM(out chan<- prometheus.Metric, stats *step.S
 	out <- stepSizes(stats, c.model)
 
 	var allAccepted uint64
-	for position, n := range stats.Drafts.Accepted[:stats.Drafts.MaxTokens] {
+	for position, n := range stats.Drafts.Accepted[:c.engine.Model().Speculation.MaxTokens] {
 		counter(out, acceptedAt, n, c.model, strconv.Itoa(position))
 		allAccepted += n
 	}
