@@ -36,7 +36,7 @@ type hardware struct {
 	cores            int     // of each worker; 0 if the workers were measured
 	bandwidth        float64 // likewise, in bytes a second
 	weightBytes      int64
-	activeBytes      int64 // of those, what one token reads; 0 without experts
+	activeBytes      int64 // of those, what one token reads; 0 without experts or per-layer embeddings
 	activity         string
 	split            model.Split // of the weights, between a --gpu and its host
 	calibratedLayers int         // whose experts were on the host of a measured device
@@ -96,6 +96,8 @@ func newHardware(cfg Config, m *model.Config, layout *step.Layout) (_ *hardware,
 	h.activity = weights.Activity()
 	if h.activity != "" {
 		h.activeBytes = model.StepBytes(m, weights, h.DType, 1)
+	}
+	if m.Experts.Count > 0 {
 		h.notes = append(h.notes, "Tokens are taken to choose experts evenly. Real routers have favourites, so a small batch reads fewer.")
 	}
 	if card >= 0 {

@@ -24,7 +24,7 @@ func (r *Result) WriteText(out io.Writer) error {
 	line("Load\t%s", baseline.Load)
 	line("Weights\t%s, %s", host.FormatBytes(a.WeightBytes), cmp.Or(r.Quantization, "not quantised"))
 	if h.activity != "" {
-		line("Experts\t%s; a token reads %s", h.activity, host.FormatBytes(a.ActiveWeightBytes))
+		line("Active\t%s; a token reads %s", h.activity, host.FormatBytes(a.ActiveWeightBytes))
 	}
 	if a.NCPUMoE > 0 {
 		copies := "one copy"
