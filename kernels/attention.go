@@ -31,6 +31,7 @@ type attendKernel func(q, state, scores *float32, block *uint16, dim int, masks 
 // reader is a way of attending to blocks.
 type reader struct {
 	kernels []attendKernel // [rows-1]
+	widened widenedKernels // may be empty
 	// packQuery writes query*scale as one row of a tile, which takes height*dim elements.
 	packQuery func(tile []float32, row, height int, query []float32, scale float32)
 	// A state's values over its sum, times valueScale, are the output. The sum is too small by a factor of e^logSumScale.
@@ -53,6 +54,7 @@ type Attention struct {
 	terms            []float32   // [dim]: a query times a key
 	sums             []float32   // [query vector]: its output's factor, and its log-sum-exp
 	masks            []uint32    // [query vector of one KV head]
+	tiles            []queryTile // of the current piece
 	next             *step.Piece // see Expect
 	traces           []Trace     // see Trace
 }
@@ -71,6 +73,7 @@ func (s *Set) NewAttention(shape *step.Shape) *Attention {
 		terms:  aligned(shape.HeadDim),
 		sums:   make([]float32, 2*vectors),
 		masks:  make([]uint32, vectors),
+		tiles:  make([]queryTile, 0, ceilDiv(vectors, 3)),
 	}
 }
 
@@ -143,8 +146,8 @@ func (a *Attention) AttendRows(out step.Rows, layer []uint16, piece *step.Piece,
 // pass computes the states of a piece's query vectors with the current reader. It only prefetches out.
 func (a *Attention) pass(out step.Rows, layer []uint16, piece *step.Piece, qkv pieceRows) {
 	vectors := piece.Rows * a.shape.QueriesPerKV()
-	tiles := tile(vectors, len(a.reader.kernels))
-	a.begin(piece, tiles, qkv)
+	a.cut(vectors)
+	a.begin(piece, qkv)
 	last := piece.KVHead + piece.KVHeads - 1
 	for n, pages := 0, walk(piece); pages.more(); n++ {
 		page, masked := pages.page(), a.mask(piece, pages.start())
@@ -162,7 +165,7 @@ func (a *Attention) pass(out step.Rows, layer []uint16, piece *step.Piece, qkv p
 			if !pages.more() && piece.Rows == 1 {
 				a.fetchVectors(out, qkv.Rows, head)
 			}
-			a.attendBlock(a.block(layer, page, head), ahead, (head-piece.KVHead)*vectors, tiles, masked)
+			a.attendBlock(a.block(layer, page, head), ahead, (head-piece.KVHead)*vectors, masked)
 		}
 		if len(a.traces) > 0 {
 			a.trace(piece, n)
@@ -184,13 +187,13 @@ func (a *Attention) fetchVectors(out, qkv step.Rows, head int) {
 }
 
 // begin lays out the query vectors, [KV head][row][head in group], in tiles.
-func (a *Attention) begin(piece *step.Piece, tiles tiling, qkv pieceRows) {
+func (a *Attention) begin(piece *step.Piece, qkv pieceRows) {
 	dim, group := a.shape.HeadDim, a.shape.QueriesPerKV()
 	vectors := piece.Rows * group
 	clear(a.state[:piece.KVHeads*vectors*(stateValues+dim)])
 	for head := range piece.KVHeads {
-		for t := range tiles.count {
-			first, height := tiles.rows(t)
+		for _, t := range a.tiles {
+			first, height := t.first, t.height
 			for v := first; v < first+height; v++ {
 				query := qkv.row(v / group)[((piece.KVHead+head)*group+v%group)*dim:][:dim]
 				a.reader.packQuery(a.q[(head*vectors+first)*dim:], v-first, height, query, a.scale)
@@ -222,22 +225,21 @@ func (a *Attention) mask(piece *step.Piece, start int) bool {
 }
 
 // attendBlock reads one block for the query vectors from first on. Its tiles share the work of prefetching the block ahead.
-func (a *Attention) attendBlock(block, ahead []uint16, first int, tiles tiling, masked bool) {
-	dim, pace, share := a.shape.HeadDim, ceilDiv(cacheLineBytes, tiles.count), len(ahead)/tiles.count
-	for t := range tiles.count {
-		v, height := tiles.rows(t)
+func (a *Attention) attendBlock(block, ahead []uint16, first int, masked bool) {
+	dim := a.shape.HeadDim
+	for i := range a.tiles {
+		t := &a.tiles[i]
 		var masks *uint32
-		token, tokens := 0, step.PageTokens
+		kernel, token, tokens := t.whole, 0, step.PageTokens
 		if masked {
-			masks = &a.masks[v]
-			token, tokens = seen(a.masks[v : v+height])
+			kernel, masks = t.masked, &a.masks[t.first]
+			token, tokens = seen(a.masks[t.first:][:t.height])
 			if tokens <= 0 {
 				continue
 			}
 		}
-		v += first
-		a.reader.kernels[height-1](&a.q[v*dim], &a.state[v*(stateValues+dim)], &a.scores[0], &block[0], dim,
-			masks, token, tokens, &ahead[t*share], pace)
+		v := first + t.first
+		kernel(&a.q[v*dim], &a.state[v*(stateValues+dim)], &a.scores[0], &block[0], dim, masks, token, tokens, &ahead[t.ahead], t.pace)
 	}
 }
 

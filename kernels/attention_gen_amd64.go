@@ -30,6 +30,18 @@ func avx512Attend7(q *float32, state *float32, scores *float32, block *uint16, d
 
 func avx512Attend8(q *float32, state *float32, scores *float32, block *uint16, dim int, masks *uint32, first int, tokens int, ahead *uint16, pace int)
 
+func avx2AttendWideningx4(q *float32, state *float32, scores *float32, block *uint16, dim int, masks *uint32, first int, tokens int, ahead *uint16, pace int)
+
+func avx2AttendWideningx5(q *float32, state *float32, scores *float32, block *uint16, dim int, masks *uint32, first int, tokens int, ahead *uint16, pace int)
+
+func avx2AttendWideningx6(q *float32, state *float32, scores *float32, block *uint16, dim int, masks *uint32, first int, tokens int, ahead *uint16, pace int)
+
+func avx2AttendWidenedx3(q *float32, state *float32, scores *float32, block *uint16, dim int, masks *uint32, first int, tokens int, ahead *uint16, pace int)
+
+func avx2AttendWidenedx5(q *float32, state *float32, scores *float32, block *uint16, dim int, masks *uint32, first int, tokens int, ahead *uint16, pace int)
+
+func avx2AttendWidenedx6(q *float32, state *float32, scores *float32, block *uint16, dim int, masks *uint32, first int, tokens int, ahead *uint16, pace int)
+
 func avx512AttendRoundedx1(q *float32, state *float32, scores *float32, block *uint16, dim int, masks *uint32, first int, tokens int, ahead *uint16, pace int)
 
 func avx512AttendRoundedx2(q *float32, state *float32, scores *float32, block *uint16, dim int, masks *uint32, first int, tokens int, ahead *uint16, pace int)
@@ -49,5 +61,9 @@ func avx512AttendRoundedx8(q *float32, state *float32, scores *float32, block *u
 var avx2Attend = []attendKernel{avx2Attend1, avx2Attend2, avx2Attend3, avx2Attend4, avx2Attend5, avx2Attend6}
 
 var avx512Attend = []attendKernel{avx512Attend1, avx512Attend2, avx512Attend3, avx512Attend4, avx512Attend5, avx512Attend6, avx512Attend7, avx512Attend8}
+
+var avx2AttendWideningx = []attendKernel{nil, nil, nil, avx2AttendWideningx4, avx2AttendWideningx5, avx2AttendWideningx6}
+
+var avx2AttendWidenedx = []attendKernel{nil, nil, avx2AttendWidenedx3, nil, avx2AttendWidenedx5, avx2AttendWidenedx6}
 
 var avx512AttendRoundedx = []attendKernel{avx512AttendRoundedx1, avx512AttendRoundedx2, avx512AttendRoundedx3, avx512AttendRoundedx4, avx512AttendRoundedx5, avx512AttendRoundedx6, avx512AttendRoundedx7, avx512AttendRoundedx8}

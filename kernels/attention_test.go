@@ -128,6 +128,27 @@ func TestAttendMatchesFloat64(t *testing.T) {
 	})
 }
 
+// Each number of query vectors is cut into tiles in its own way, and the last page has a mask.
+func TestAttendDraftsOfEveryLength(t *testing.T) {
+	eachISA(t, func(t *testing.T, set *Set, rng *rand.Rand) {
+		const tokens = 2*step.PageTokens + 5
+		for _, format := range append([]step.KVFormat{step.KVFloat16}, float8Formats[:]...) {
+			for rows := 1; rows <= 24; rows++ {
+				shape := &step.Shape{Heads: 2, KVHeads: 2, HeadDim: []int{32, 64, 96}[rows%3], Format: format}
+				a := set.NewAttention(shape)
+				a.scores = guarded[float32](t, len(a.scores))
+				h := newHistory(t, a, rng, tokens, 2)
+				piece := step.Piece{Query: step.Query{Row: tokens - rows, Rows: rows, Position: tokens - rows, Spans: h.spans}, KVHeads: 2, To: tokens}
+				out := step.Packed(random(t, rng, rows*shape.PartialCols(), 1), shape.PartialCols())
+				a.Attend(out, h.layer, &piece, h.qkv)
+				for row := range rows {
+					h.check(t, out.Row(row), piece.Position+row, row%2, 0, piece.Position+row+1)
+				}
+			}
+		}
+	})
+}
+
 // Queries, keys and values that bfloat16 holds exactly leave only the rounding of the weights.
 func TestAttendRoundsToBFloat16(t *testing.T) {
 	eachRoundingSet(t, func(t *testing.T, set *Set, rng *rand.Rand) {

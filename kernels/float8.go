@@ -12,10 +12,11 @@ const e4m3Shrink = 0x1p8
 
 // float8Kernels work on blocks of one FP8 format.
 type float8Kernels struct {
-	format step.KVFormat
-	dims   int            // the head size is a multiple of this
-	attend []attendKernel // [rows-1]
-	shrink float32        // attend reads numbers so many times too small
+	format  step.KVFormat
+	dims    int            // the head size is a multiple of this
+	attend  []attendKernel // [rows-1]
+	widened widenedKernels // may be empty
+	shrink  float32        // attend reads numbers so many times too small
 	// rounded is as many kernels, if the set can look FP8 up as bfloat16. That is exact, so they round only queries and weights.
 	rounded []attendKernel
 	round   func(dst []byte, x []float32) // a multiple of dims numbers
@@ -52,7 +53,9 @@ func (f *float8Format) exact() (r reader, scratch int) {
 	packQuery := func(tile []float32, row, height int, query []float32, scale float32) {
 		f.packQuery(tile, row, height, query, scale*f.shrink)
 	}
-	return reader{kernels: f.attend, packQuery: packQuery, valueScale: f.shrink}, len(f.attend) * step.PageTokens
+	r = reader{kernels: f.attend, packQuery: packQuery, valueScale: f.shrink}
+	scratch = r.widen(f.widened, len(f.key))
+	return r, scratch
 }
 
 func (f *float8Format) store(block []uint16, first, tokens int, rows step.Rows, keyCol, valueCol int) {

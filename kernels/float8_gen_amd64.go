@@ -12,6 +12,14 @@ func avx2AttendE4M3x4(q *float32, state *float32, scores *float32, block *uint16
 
 func avx2AttendE4M3x5(q *float32, state *float32, scores *float32, block *uint16, dim int, masks *uint32, first int, tokens int, ahead *uint16, pace int)
 
+func avx2AttendE4M3x6(q *float32, state *float32, scores *float32, block *uint16, dim int, masks *uint32, first int, tokens int, ahead *uint16, pace int)
+
+func avx2AttendWideningE4M3x4(q *float32, state *float32, scores *float32, block *uint16, dim int, masks *uint32, first int, tokens int, ahead *uint16, pace int)
+
+func avx2AttendWideningE4M3x5(q *float32, state *float32, scores *float32, block *uint16, dim int, masks *uint32, first int, tokens int, ahead *uint16, pace int)
+
+func avx2AttendWideningE4M3x6(q *float32, state *float32, scores *float32, block *uint16, dim int, masks *uint32, first int, tokens int, ahead *uint16, pace int)
+
 func avx512AttendE4M3x1(q *float32, state *float32, scores *float32, block *uint16, dim int, masks *uint32, first int, tokens int, ahead *uint16, pace int)
 
 func avx512AttendE4M3x2(q *float32, state *float32, scores *float32, block *uint16, dim int, masks *uint32, first int, tokens int, ahead *uint16, pace int)
@@ -72,6 +80,14 @@ func avx2AttendE5M2x4(q *float32, state *float32, scores *float32, block *uint16
 
 func avx2AttendE5M2x5(q *float32, state *float32, scores *float32, block *uint16, dim int, masks *uint32, first int, tokens int, ahead *uint16, pace int)
 
+func avx2AttendE5M2x6(q *float32, state *float32, scores *float32, block *uint16, dim int, masks *uint32, first int, tokens int, ahead *uint16, pace int)
+
+func avx2AttendWideningE5M2x4(q *float32, state *float32, scores *float32, block *uint16, dim int, masks *uint32, first int, tokens int, ahead *uint16, pace int)
+
+func avx2AttendWideningE5M2x5(q *float32, state *float32, scores *float32, block *uint16, dim int, masks *uint32, first int, tokens int, ahead *uint16, pace int)
+
+func avx2AttendWideningE5M2x6(q *float32, state *float32, scores *float32, block *uint16, dim int, masks *uint32, first int, tokens int, ahead *uint16, pace int)
+
 func avx512AttendE5M2x1(q *float32, state *float32, scores *float32, block *uint16, dim int, masks *uint32, first int, tokens int, ahead *uint16, pace int)
 
 func avx512AttendE5M2x2(q *float32, state *float32, scores *float32, block *uint16, dim int, masks *uint32, first int, tokens int, ahead *uint16, pace int)
@@ -122,7 +138,9 @@ func vbmiAttendRoundedE5M2x8(q *float32, state *float32, scores *float32, block 
 
 func avx2ToE5M2(dst []byte, x []float32)
 
-var avx2AttendE4M3x = []attendKernel{avx2AttendE4M3x1, avx2AttendE4M3x2, avx2AttendE4M3x3, avx2AttendE4M3x4, avx2AttendE4M3x5}
+var avx2AttendE4M3x = []attendKernel{avx2AttendE4M3x1, avx2AttendE4M3x2, avx2AttendE4M3x3, avx2AttendE4M3x4, avx2AttendE4M3x5, avx2AttendE4M3x6}
+
+var avx2AttendWideningE4M3x = []attendKernel{nil, nil, nil, avx2AttendWideningE4M3x4, avx2AttendWideningE4M3x5, avx2AttendWideningE4M3x6}
 
 var avx512AttendE4M3x = []attendKernel{avx512AttendE4M3x1, avx512AttendE4M3x2, avx512AttendE4M3x3, avx512AttendE4M3x4, avx512AttendE4M3x5, avx512AttendE4M3x6, avx512AttendE4M3x7, avx512AttendE4M3x8}
 
@@ -130,7 +148,9 @@ var vbmiAttendE4M3x = []attendKernel{vbmiAttendE4M3x1, vbmiAttendE4M3x2, vbmiAtt
 
 var vbmiAttendRoundedE4M3x = []attendKernel{vbmiAttendRoundedE4M3x1, vbmiAttendRoundedE4M3x2, vbmiAttendRoundedE4M3x3, vbmiAttendRoundedE4M3x4, vbmiAttendRoundedE4M3x5, vbmiAttendRoundedE4M3x6, vbmiAttendRoundedE4M3x7, vbmiAttendRoundedE4M3x8}
 
-var avx2AttendE5M2x = []attendKernel{avx2AttendE5M2x1, avx2AttendE5M2x2, avx2AttendE5M2x3, avx2AttendE5M2x4, avx2AttendE5M2x5}
+var avx2AttendE5M2x = []attendKernel{avx2AttendE5M2x1, avx2AttendE5M2x2, avx2AttendE5M2x3, avx2AttendE5M2x4, avx2AttendE5M2x5, avx2AttendE5M2x6}
+
+var avx2AttendWideningE5M2x = []attendKernel{nil, nil, nil, avx2AttendWideningE5M2x4, avx2AttendWideningE5M2x5, avx2AttendWideningE5M2x6}
 
 var avx512AttendE5M2x = []attendKernel{avx512AttendE5M2x1, avx512AttendE5M2x2, avx512AttendE5M2x3, avx512AttendE5M2x4, avx512AttendE5M2x5, avx512AttendE5M2x6, avx512AttendE5M2x7, avx512AttendE5M2x8}
 

@@ -31,11 +31,13 @@ type float16Format struct {
 }
 
 func (f *float16Format) exact() (r reader, scratch int) {
-	kernels := f.set.attend
-	if len(f.halves)%16 != 0 {
-		kernels = plain.attend
+	r = reader{kernels: f.set.attend, packQuery: f.packQuery, valueScale: 1}
+	dim := len(f.halves)
+	if dim%16 != 0 {
+		r.kernels = plain.attend
 	}
-	return reader{kernels: kernels, packQuery: f.packQuery, valueScale: 1}, len(kernels) * step.PageTokens
+	scratch = r.widen(f.set.widened, dim)
+	return r, scratch
 }
 
 func (f *float16Format) packQuery(tile []float32, row, height int, query []float32, scale float32) {

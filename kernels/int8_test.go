@@ -125,6 +125,45 @@ func TestInt8PageIsTheSameHoweverItWasFilled(t *testing.T) {
 	})
 }
 
+// A rejected draft's keys can leave a channel on a coarser grid, as a neighbour in the page would. Its values leave nothing.
+func TestInt8RowsCanBeStoredAgain(t *testing.T) {
+	eachISA(t, func(t *testing.T, set *Set, rng *rand.Rand) {
+		for i := range 20 {
+			dim := int8Dims[i%len(int8Dims)]
+			p := newInt8Page(t, set, rng, dim)
+			p.append(0, step.PageTokens)
+			want, kept := p.read(t), slices.Clone(p.qkv.Data)
+			rounded := func(token, d int) float64 { return float64(half.FromFloat16(half.ToFloat16(p.qkv.Row(token)[dim+d]))) }
+			low, high := slices.Repeat([]float64{math.Inf(1)}, dim), slices.Repeat([]float64{math.Inf(-1)}, dim)
+			for first := 0; first < step.PageTokens; {
+				rows := min(1+rng.IntN(40), step.PageTokens-first)
+				accepted := 1 + rng.IntN(min(rows, 4))
+				for token := first; token < first+rows; token++ {
+					for col := dim; token >= first+accepted && col < 3*dim; col++ {
+						other := kept[rng.IntN(step.PageTokens)*3*dim+col]
+						p.qkv.Row(token)[col] = min(2*p.qkv.Row(token)[col]-other, 65504)
+					}
+					for d := range dim {
+						low[d], high[d] = min(low[d], rounded(token, d)), max(high[d], rounded(token, d))
+					}
+				}
+				p.append(first, rows)
+				copy(p.qkv.Data, kept)
+				first += accepted
+			}
+			got := p.read(t)
+			if !slices.Equal(got[step.PageTokens*dim:], want[step.PageTokens*dim:]) {
+				t.Fatalf("head size %d: rejected rows changed the values", dim)
+			}
+			for d := range dim {
+				for token := range step.PageTokens {
+					near(t, half.FromFloat16(got[d*step.PageTokens+token]), rounded(token, d), (high[d]-low[d])/254, "key", dim, d, token)
+				}
+			}
+		}
+	})
+}
+
 func TestMovingAnInt8PageAgainLosesNothing(t *testing.T) {
 	eachISA(t, func(t *testing.T, set *Set, rng *rand.Rand) {
 		for i := range 40 {

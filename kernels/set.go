@@ -10,6 +10,7 @@ type Set struct {
 	isa     host.ISA
 	lanes   int             // float32 values in a vector
 	attend  []attendKernel  // [rows-1]
+	widened widenedKernels  // may be empty
 	rounded []attendKernel  // as many, if the set has bfloat16 dot products
 	matMul  [3]matMulFormat // [step.DType]
 	packed  packedKernels

@@ -15,6 +15,7 @@ func assembly(isa host.ISA) *Set {
 		return &Set{
 			isa: isa, lanes: 8, attend: avx2Attend, int8: assemblyInt8(avx2AttendInt8x),
 			float8: assemblyFloat8(isa), packed: avx2Packed,
+			widened: widenedKernels{write: avx2AttendWideningx, read: avx2AttendWidenedx},
 			matMul: [3]matMulFormat{
 				step.Float32:  {kernels: avx2MatMulFloat32x},
 				step.Float16:  {kernels: avx2MatMulFloat16x},
@@ -63,7 +64,7 @@ func assembly(isa host.ISA) *Set {
 
 // assemblyFloat8 rounds with AVX2 in every set.
 func assemblyFloat8(isa host.ISA) (all []float8Kernels) {
-	add := func(format step.KVFormat, round func(dst []byte, x []float32), shrink float32, avx2, avx512, vbmi, rounded []attendKernel) {
+	add := func(format step.KVFormat, round func(dst []byte, x []float32), shrink float32, avx2, widening, avx512, vbmi, rounded []attendKernel) {
 		// Cascade Lake and Cooper Lake have no VBMI.
 		if (isa == host.AVX512VNNI || isa == host.AVX512BF16) && cpuid.CPU.Supports(cpuid.AVX512VBMI) {
 			if isa != host.AVX512BF16 {
@@ -73,10 +74,11 @@ func assemblyFloat8(isa host.ISA) (all []float8Kernels) {
 		} else if isa != host.AVX2 {
 			all = append(all, float8Kernels{format: format, dims: 32, attend: avx512, shrink: shrink, round: round})
 		}
-		all = append(all, float8Kernels{format: format, dims: 16, attend: avx2, shrink: shrink, round: round})
+		widened := widenedKernels{write: widening, read: avx2AttendWidenedx}
+		all = append(all, float8Kernels{format: format, dims: 16, attend: avx2, widened: widened, shrink: shrink, round: round})
 	}
-	add(step.KVE4M3, avx2ToE4M3, e4m3Shrink, avx2AttendE4M3x, avx512AttendE4M3x, vbmiAttendE4M3x, vbmiAttendRoundedE4M3x)
-	add(step.KVE5M2, avx2ToE5M2, 1, avx2AttendE5M2x, avx512AttendE5M2x, vbmiAttendE5M2x, vbmiAttendRoundedE5M2x)
+	add(step.KVE4M3, avx2ToE4M3, e4m3Shrink, avx2AttendE4M3x, avx2AttendWideningE4M3x, avx512AttendE4M3x, vbmiAttendE4M3x, vbmiAttendRoundedE4M3x)
+	add(step.KVE5M2, avx2ToE5M2, 1, avx2AttendE5M2x, avx2AttendWideningE5M2x, avx512AttendE5M2x, vbmiAttendE5M2x, vbmiAttendRoundedE5M2x)
 	return all
 }
 

@@ -127,3 +127,14 @@ func checkBalance(t *testing.T, p *plan, threads int) {
 		}
 	}
 }
+
+func TestADraftIsOneReadOfAsManyHeadsAsFit(t *testing.T) {
+	for _, c := range []struct{ heads, kvHeads, rows, wantRows, wantKVHeads int }{
+		{128, 8, 1, 1, 8}, {9, 3, 8, 8, 3}, {9, 3, 12, 12, 1}, {16, 8, 8, 8, 4}, {32, 8, 4, 4, 4}, {32, 8, 8, 8, 2}, {32, 8, 512, 24, 1}, {128, 1, 2, 1, 1},
+	} {
+		rows, kvHeads := blocking(&step.Shape{Heads: c.heads, KVHeads: c.kvHeads}, c.rows)
+		if rows != c.wantRows || kvHeads != c.wantKVHeads {
+			t.Errorf("%+v: got %d rows of %d KV heads", c, rows, kvHeads)
+		}
+	}
+}

@@ -118,13 +118,18 @@ func (p *plan) build(shape *step.Shape, queries []step.Query, threads int) {
 }
 
 // blocking returns how many of some rows, and how many KV heads, a piece takes.
-// A few rows read whole pages, as one stream. Many rows are bound by arithmetic,
-// and take one KV head at a time so that their state fits the cache.
+// Its state must fit the cache. Within that it takes all the rows that it can, so that KV is read once,
+// and then all the KV heads, so that it reads long runs of each page. kvHeads divides the shape's.
 func blocking(shape *step.Shape, rows int) (blockRows, kvHeads int) {
-	if rows > 1 && rows*shape.Heads > step.PieceVectors {
-		return max(1, step.PieceVectors/shape.QueriesPerKV()), 1
+	if rows <= 1 {
+		return rows, shape.KVHeads
 	}
-	return rows, shape.KVHeads
+	blockRows = min(rows, max(1, step.PieceVectors/shape.QueriesPerKV()))
+	kvHeads = min(shape.KVHeads, max(1, step.PieceVectors/(blockRows*shape.QueriesPerKV())))
+	for shape.KVHeads%kvHeads != 0 {
+		kvHeads--
+	}
+	return blockRows, kvHeads
 }
 
 // tokenCost returns the cost of one context token, in units of one query vector's arithmetic.

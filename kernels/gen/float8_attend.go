@@ -33,12 +33,12 @@ func lowHalf(r reg.Physical) reg.Physical {
 // throughFloat16AVX2 does what it can to bytes, of which a register has twice as many. The fp16 goes through the stack:
 // on Zen 2, converting it from there is up to 1.5 times as fast as taking a register apart.
 func (f float8) throughFloat16AVX2() widener {
-	low, high, x, y := avx2.widenerRegisters()
 	s := avx2
-	s.maxRows = 5
+	_, high, x, y := s.widenerRegisters()
+	low := s.v(s.regs - 1)  // the tile's scalar, which is free until the numbers are on the stack
 	var halves reg.Register // the address of low, then high
 	return widener{
-		isa: s, firstRegister: s.regs - 5,
+		isa: s, firstRegister: s.regs - 4,
 		loadConstants: func() { halves = alignedLocal(2 * s.bytes()) },
 		load: func(b Mem, next *Mem) {
 			VMOVDQU(b, lowHalf(x))
@@ -138,12 +138,23 @@ type float8Kernel struct {
 	widener
 	rows     int
 	prefetch prefetcher
-	unpaced  int // bytes read since the last prefetch
+	unpaced  int          // bytes read since the last prefetch
+	copy     reg.Register // if set, where the next numbers go once they are widened
 }
 
 func (w widener) attend(name string, rows int) {
 	TEXT(name, NOSPLIT, attendSignature)
-	k := float8Kernel{widener: w, rows: rows, prefetch: newPrefetcher(4 * rows)}
+	w.emit(rows, nil)
+}
+
+// attendWidening emits a kernel that also writes the copy that attendWidened reads.
+func (w widener) attendWidening(name string, rows int) {
+	TEXT(name, NOSPLIT, attendSignature)
+	w.emit(rows, widenedCopy())
+}
+
+func (w widener) emit(rows int, widened reg.Register) {
+	k := float8Kernel{widener: w, rows: rows, prefetch: newPrefetcher(4 * rows), copy: widened}
 	Comment("Scores")
 	k.scores()
 	Comment("Online softmax")
@@ -178,6 +189,11 @@ func (k *float8Kernel) steps(tiles []tile, a func(step, row int) Mem, b Mem, nex
 		for step := range steps {
 			t := tiles[step%len(tiles)]
 			k.widen(step)
+			if k.copy != nil {
+				VMOVUPS(x, at(k.copy, 0))
+				VMOVUPS(y, at(k.copy, k.bytes()))
+				ADDQ(U8(stripBytes), k.copy)
+			}
 			for row := range k.rows {
 				VPBROADCASTD(a(step, row), scalar)
 				VFMADD231PS(x, scalar, k.v(t.index(row, vec)))

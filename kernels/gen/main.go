@@ -9,6 +9,7 @@ import (
 	"go/format"
 	"log"
 	"os"
+	"slices"
 	"strings"
 
 	. "github.com/mmcloughlin/avo/build"
@@ -20,12 +21,15 @@ var files = map[string]func(){
 		for _, s := range isas {
 			table(s.name+"Attend", "attendKernel", s.maxRows, s.attend)
 		}
+		tableOf("avx2AttendWideningx", "attendKernel", wideningRows, attendWidening)
+		tableOf("avx2AttendWidenedx", "attendKernel", widenedRows, attendWidened)
 		table("avx512AttendRoundedx", "attendKernel", avx512.maxRows, float16Pairs.attend)
 	},
 	"float8": func() {
 		for _, f := range float8s {
 			family := func(prefix string, w widener) { table(prefix+"Attend"+f.name+"x", "attendKernel", w.maxRows, w.attend) }
 			family("avx2", f.throughFloat16AVX2())
+			tableOf("avx2AttendWidening"+f.name+"x", "attendKernel", wideningRows, f.throughFloat16AVX2().attendWidening)
 			family("avx512", f.throughFloat16AVX512())
 			family("vbmi", f.throughBFloat16())
 			table("vbmiAttendRounded"+f.name+"x", "attendKernel", avx512.maxRows, f.pairs().attend)
@@ -71,10 +75,19 @@ var files = map[string]func(){
 var tables strings.Builder
 
 func table(family, kind string, maxRows int, kernel func(name string, rows int)) {
-	names := make([]string, maxRows)
-	for i := range names {
-		names[i] = fmt.Sprint(family, i+1)
-		kernel(names[i], i+1)
+	heights := make([]int, maxRows)
+	for i := range heights {
+		heights[i] = i + 1
+	}
+	tableOf(family, kind, heights, kernel)
+}
+
+// tableOf is table for some numbers of rows. The others are nil.
+func tableOf(family, kind string, heights []int, kernel func(name string, rows int)) {
+	names := slices.Repeat([]string{"nil"}, slices.Max(heights))
+	for _, rows := range heights {
+		names[rows-1] = fmt.Sprint(family, rows)
+		kernel(names[rows-1], rows)
 	}
 	fmt.Fprintf(&tables, "\nvar %s = []%s{%s}\n", family, kind, strings.Join(names, ", "))
 }
