@@ -93,7 +93,7 @@ func (c *crowd) step(tb testing.TB) {
 		c.ahead++
 	}
 	start := time.Now()
-	plan, decision := c.plan()
+	plan, decision, _ := c.plan()
 	planned := time.Now()
 	err := c.executor.Launch(plan)
 	c.deciding, c.executing = c.deciding+planned.Sub(start), c.executing+time.Since(planned)

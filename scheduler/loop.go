@@ -51,7 +51,10 @@ func (l *loop) step() (progress, error) {
 		l.executor.Rest()
 		return idle, nil
 	}
-	plan, decision := l.plan()
+	plan, decision, err := l.plan()
+	if err != nil {
+		return ran, err
+	}
 	if len(plan.Chunks)+len(plan.Moves)+len(plan.Saves) == 0 && !l.executor.Parked() {
 		if l.running {
 			return ran, l.settle()
@@ -59,7 +62,7 @@ func (l *loop) step() (progress, error) {
 		return blocked, nil
 	}
 	l.mu.Unlock()
-	err := l.executor.Launch(plan)
+	err = l.executor.Launch(plan)
 	l.mu.Lock()
 	if err == nil {
 		err = l.settle()
@@ -75,20 +78,39 @@ func (l *loop) step() (progress, error) {
 }
 
 // plan has the core describe what could run, the controller decide how, and the core build that step.
-func (l *loop) plan() (*step.Plan, *controller.Decision) {
+func (l *loop) plan() (*step.Plan, *controller.Decision, error) {
 	if l.controller == nil {
 		l.core.Schedule(step.Advice{}, l.running)
-		return l.core.Plan(&step.Decision{}), nil
+		return l.core.Plan(&step.Decision{}), nil, nil
 	}
 	if l.offloads {
 		l.controller.Expect(l.core.Demand())
 	}
 	work := l.core.Schedule(l.controller.Advice(), l.running)
 	if len(work.Offers) > 0 {
-		l.core.Speculate(l.controller.Speculate(work))
+		if err := l.speculate(work); err != nil {
+			return nil, nil, err
+		}
 	}
 	decision := l.controller.Decide(work)
-	return l.core.Plan(&decision.Decision), decision
+	return l.core.Plan(&decision.Decision), decision, nil
+}
+
+// speculate adds the drafts that are worth verifying to some work. It lets go of the lock while a proposer computes them.
+func (l *loop) speculate(work *step.Work) error {
+	lengths := l.controller.Speculate(work)
+	if l.core.Proposes(lengths) {
+		l.mu.Unlock()
+		took, err := l.core.Proposer.Propose(work.Offers, lengths)
+		l.mu.Lock()
+		if err != nil {
+			return err
+		}
+		l.executor.Lent(took)
+		l.ledger.times.DeviceBusy += took.Seconds()
+	}
+	l.core.Speculate(lengths)
+	return nil
 }
 
 // mayPlanAhead reports whether the next step is to be planned while the last one runs.

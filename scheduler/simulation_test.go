@@ -300,7 +300,7 @@ func TestOnlyFlexRowsAreDelayedWithinALatencyTarget(t *testing.T) {
 		}
 		start := w.clock.Now()
 		for w.core.Len() > 0 {
-			plan, decision := w.plan()
+			plan, decision, _ := w.plan()
 			report, err := w.executor.Run(plan)
 			must(t, err)
 			w.conclude(decision, report)

@@ -64,7 +64,8 @@ type Work struct {
 	Moves, Saves, Fetches []Move
 
 	Offers    []Offer
-	SpareRows int // that drafts may add to the chunks
+	SpareRows int           // that drafts may add to the chunks
+	Proposer  ProposerCosts // if any offer has a Proposal
 
 	// What its newcomers cost and gain, for the controller's budgets.
 	BypassSeconds float64 // that those which bypassed the queue cost the others

@@ -13,8 +13,13 @@ type Drafters uint8
 
 // The drafters.
 const (
-	NGram Drafters = 1 << iota // what followed the last tokens earlier in the same sequence
-	Self                       // the model itself, on the device, from the resident pages of an offloaded sequence
+	NGram      Drafters = 1 << iota // what followed the last tokens earlier in the same sequence
+	Self                            // the model itself, on the device, from the resident pages of an offloaded sequence
+	DraftModel                      // a smaller model with the same tokenizer
+	MTP                             // the checkpoint's own head for further tokens
+
+	// Proposed is those that are a Proposer. An engine has at most one of them.
+	Proposed = DraftModel | MTP
 )
 
 // Has reports whether the set has any of some drafters.
@@ -23,7 +28,7 @@ func (d Drafters) Has(some Drafters) bool { return d&some != 0 }
 // String gives the names of --speculative-config's methods.
 func (d Drafters) String() string {
 	var names []string
-	for i, name := range [...]string{"ngram", "self"} {
+	for i, name := range [...]string{"ngram", "self", "draft_model", "mtp"} {
 		if d.Has(1 << i) {
 			names = append(names, name)
 		}
@@ -91,7 +96,8 @@ type Draft struct {
 // Offer is a draft that a chunk which decodes could verify.
 type Offer struct {
 	Chunk, Tokens int
-	Acceptance    float64 // as measured
+	Acceptance    float64   // as measured
+	Proposal      *Proposal // nil unless a Proposer has to compute the draft
 }
 
 // SelfDemand describes the offloaded sequences that could draft for themselves.

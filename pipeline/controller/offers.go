@@ -61,15 +61,16 @@ func (c *Controller) Speculate(work *step.Work) []int {
 	// A prompt's rows change what a draft's rows cost, but not what a token is worth.
 	decoding, wait := c.describeDecoding(work, best)
 	before := c.inOneBatch(best.load)
+	tokenSeconds := decoding / best.tokens
 	bestRate, limit := draftGain*best.tokens/decoding, c.latencyLimit(decoding)
 	for _, offloaded := range [...]bool{false, true} { // their rows cost differently
 		tried.set(best)
 		for _, chance := range chances {
-			lengthened := c.lengthen(work, tried, offloaded, chance)
+			lengthened := c.lengthen(work, tried, offloaded, chance, tokenSeconds)
 			if !lengthened {
 				continue
 			}
-			seconds := decoding + c.inOneBatch(tried.load) - before + wait
+			seconds := decoding + c.inOneBatch(tried.load) - before + wait + proposing(work, tried.lengths)
 			// Whoever has no draft waits for the longer step too.
 			if rate := tried.tokens / seconds; rate > bestRate && (seconds <= limit || len(work.Chunks) == 1) {
 				bestRate = rate
@@ -112,11 +113,11 @@ func (c *Controller) inOneBatch(l *load) float64 {
 }
 
 // lengthen adds the tokens with at least some chance of being accepted to the drafts of one side, and reports whether there were any.
-func (c *Controller) lengthen(work *step.Work, d *drafting, offloaded bool, chance float64) bool {
+func (c *Controller) lengthen(work *step.Work, d *drafting, offloaded bool, chance, tokenSeconds float64) bool {
 	rows := d.rows
 	for i, offer := range work.Offers {
 		chunk := &work.Chunks[offer.Chunk]
-		if offer.Acceptance < chance || chunk.Offloaded() != offloaded {
+		if offer.Acceptance < chance || chunk.Offloaded() != offloaded || tooFarBehind(work, &offer, tokenSeconds) {
 			continue
 		}
 		had, next := d.lengths[i], offer.Acceptance

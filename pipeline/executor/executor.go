@@ -65,6 +65,9 @@ func (e *Executor) Parked() bool { return e.delayed.parked }
 // Rest says that there is no work, so the time until the next step is not reported as idle.
 func (e *Executor) Rest() { e.resting = true }
 
+// Lent says that the device has done other work since the last step, which is not to be reported as idle time.
+func (e *Executor) Lent(took time.Duration) { e.lastEnd += took }
+
 // Run launches a step and finishes it. No other may be running.
 func (e *Executor) Run(plan *step.Plan) (*step.Report, error) {
 	if err := e.Launch(plan); err != nil {

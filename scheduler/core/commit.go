@@ -200,5 +200,6 @@ func (c *Core) release(s *Sequence) {
 	s.inFlight = 0
 	c.placement.release(s, 0)
 	c.states.release(s)
+	c.dropProposals(s)
 	c.queue.forget(s)
 }

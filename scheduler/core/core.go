@@ -8,8 +8,9 @@ import (
 // Core holds an engine's sequences and pages. It is not safe for concurrent use.
 type Core struct {
 	Config
-	Advisor       Advisor // nil if no worker is ever used
-	AwaitsWorkers bool    // a sequence that the pools cannot hold waits for more, instead of failing
+	Advisor       Advisor       // nil if no worker is ever used
+	Proposer      step.Proposer // nil unless Speculation has one
+	AwaitsWorkers bool          // a sequence that the pools cannot hold waits for more, instead of failing
 
 	pools     pools
 	queue     queue
@@ -22,6 +23,7 @@ type Core struct {
 
 	self       selfDrafter
 	matchRates matchRates // of all sequences
+	proposals  proposals
 
 	draft  draft
 	counts step.Stats

@@ -37,6 +37,9 @@ func (c *Core) Schedule(advice step.Advice, ahead bool) *step.Work {
 	c.mover.sweep()
 	c.balancer.balance()
 	c.self.beginStep()
+	if c.Proposer != nil {
+		c.beginProposals()
+	}
 	preemptions := c.counts.Preemptions
 	budget := c.advance(c.MaxRows)
 	// After a preemption, a newcomer would only take the room that was just made.
@@ -246,6 +249,7 @@ func (c *Core) preempt(i int) {
 	c.placement.release(s, 0)
 	c.states.refresh(s)
 	c.states.release(s)
+	c.dropProposals(s)
 	c.queue.preempt(i)
 	c.counts.Preemptions++
 }

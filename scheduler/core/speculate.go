@@ -21,6 +21,9 @@ type drafts struct {
 	selfRate acceptance
 	guessed  int // tokens that it has drafted for itself, and that are not verified yet
 	toGuess  int // more, before they are
+
+	proposal     step.Proposal
+	proposedRate acceptance
 }
 
 // prepareDrafts is prepare, for speculation.
@@ -63,20 +66,22 @@ func (c *Core) speculate(i int, chunk *step.Chunk, budget int) {
 	if s.guesses() || s.drafted() > 0 {
 		return
 	}
-	acceptance := c.matchAcceptance(s)
-	if acceptance == 0 || acceptance < leastAcceptance && !c.Speculation.FixedLength {
+	offer := step.Offer{Chunk: len(d.Chunks) - 1, Tokens: c.Speculation.MaxTokens, Acceptance: c.matchAcceptance(s)}
+	if c.Proposer != nil {
+		c.preferProposal(s, &offer)
+	}
+	if offer.Acceptance == 0 || offer.Acceptance < leastAcceptance && !c.Speculation.FixedLength {
 		return
 	}
-	tokens := c.Speculation.MaxTokens
 	if !d.ahead {
-		tokens = c.roomForDraft(s, tokens)
+		offer.Tokens = c.roomForDraft(s, offer.Tokens)
 		chunk.Spans = s.spans
 		if s.hasResident() {
 			chunk.Draft.Resident = c.self.spansOf(s)
 		}
 	}
-	if tokens > 0 {
-		d.Offers = append(d.Offers, step.Offer{Chunk: len(d.Chunks) - 1, Tokens: tokens, Acceptance: acceptance})
+	if offer.Tokens > 0 {
+		d.Offers = append(d.Offers, offer)
 	}
 }
 
@@ -115,8 +120,11 @@ func (c *Core) Speculate(lengths []int) {
 		}
 		chunk := &d.Chunks[offer.Chunk]
 		s := c.queue.index.find(chunk.Sequence)
-		s.drafts.ngram.draft(s.drafts.tail[1:1+lengths[i]], s.tokens)
-		s.drafts.step.Drafter, s.drafts.step.Acceptance = step.NGram, offer.Acceptance
+		s.drafts.step.Drafter, s.drafts.step.Acceptance = c.Speculation.Drafters&step.Proposed, offer.Acceptance
+		if offer.Proposal == nil {
+			s.drafts.step.Drafter = step.NGram
+			s.drafts.ngram.draft(s.drafts.tail[1:1+lengths[i]], s.tokens)
+		}
 		tokens := c.verify(s, chunk, lengths[i])
 		d.rows += tokens
 		d.sampled += tokens
@@ -156,6 +164,8 @@ func (c *Core) accept(s *Sequence, draws []step.Sample, streamed bool) {
 		hit := drafts.tail[1+i] == s.tokens[len(s.tokens)-1]
 		if drafts.step.Drafter == step.Self {
 			c.self.count(s, hit)
+		} else if drafts.step.Drafter.Has(step.Proposed) {
+			c.proposals.count(s, hit)
 		}
 		if !hit {
 			return
