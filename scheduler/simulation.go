@@ -7,6 +7,7 @@ import (
 	"github.com/nearkv/nearkv/device/sim"
 	"github.com/nearkv/nearkv/internal/step"
 	"github.com/nearkv/nearkv/model"
+	"github.com/nearkv/nearkv/scheduler/core"
 )
 
 // Simulation is an engine's loop on simulated hardware, in virtual time. It has no goroutine:
@@ -41,6 +42,8 @@ func newSimulation(config Config, m *model.Config, rig *sim.Rig) (*Simulation, e
 	if err := v.setUp(context.Background(), s, "", m, v, v.Now); err != nil {
 		return nil, err
 	}
+	v.device.Acceptance = rig.Acceptance
+	v.core.AssumedMatch = &core.AssumedMatch{Token: sim.Guess, Acceptance: rig.Acceptance}
 	v.device.LayerWeights = float64(m.Vocab*m.Hidden) / v.setup.HeadShare
 	return v, nil
 }

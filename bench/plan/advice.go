@@ -82,6 +82,9 @@ func (p *planner) advise(layout *step.Layout, strategies, sockets, cores []*run)
 	best := choose(strategies[1:], baseline)
 	a.BottleneckWith = p.bottleneck(best)
 	a.Offload, a.Verdict = verdict(best, baseline)
+	if rate := p.cfg.AcceptanceRate; rate != nil {
+		a.Verdict += fmt.Sprintf(" That assumes an acceptance rate of %v.", *rate)
+	}
 	if a.Offload {
 		a.Flags = p.flags(best)
 		return a
@@ -225,5 +228,8 @@ func (p *planner) flags(r *run) []string {
 	add("--gpu-memory-utilization", strconv.FormatFloat(p.hardware.utilization, 'g', -1, 64))
 	add("--max-num-seqs", strconv.Itoa(p.cfg.MaxNumSeqs))
 	add("--max-num-batched-tokens", strconv.Itoa(p.cfg.MaxNumBatchedTokens))
+	if r.SpeculativeConfig != noSpeculation || r.strategy == step.Auto.String() && r.ratio == "auto" { // which alone speculates by default
+		add("--speculative-config", r.SpeculativeConfig)
+	}
 	return flags
 }

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"math"
 	"regexp"
@@ -52,6 +53,10 @@ type Config struct {
 	CPUMoE               bool
 	NCPUMoE              string
 	StreamExperts        string
+	SpeculativeConfig    string
+
+	// AcceptanceRate is the chance that is assumed for each token of a draft, given those before it. With nil, nothing is drafted.
+	AcceptanceRate *float64
 
 	// Policy, if set, is predicted beside the strategies, in one run named "policy". The advice leaves it out.
 	Policy scheduler.Policy
@@ -66,8 +71,9 @@ type Result struct {
 	*results.File
 	Advice Advice `json:"plan"`
 
-	hardware   *hardware
-	strategies []*run // gpu-only first
+	hardware    *hardware
+	speculation speculation
+	strategies  []*run // gpu-only first
 }
 
 // policyRun stands for a strategy in the run of Config.Policy.
@@ -85,11 +91,12 @@ type run struct {
 }
 
 type planner struct {
-	cfg      Config
-	model    *model.Config
-	hardware *hardware
-	longest  int
-	runs     []*run
+	cfg         Config
+	model       *model.Config
+	hardware    *hardware
+	speculation speculation
+	longest     int
+	runs        []*run
 }
 
 var planFile = outfile.Kind{Name: "a plan", Head: regexp.MustCompile(`^\{\s*"format_version": *\d+,\s*"kind": *"plan"`)}
@@ -106,6 +113,10 @@ func Run(ctx context.Context, cfg Config, log *zap.Logger) (*Result, error) {
 		return nil, err
 	}
 	p := &planner{cfg: cfg, model: m}
+	p.speculation, err = newSpeculation(cfg)
+	if err != nil {
+		return nil, err
+	}
 	layout, err := p.layout()
 	if err != nil {
 		return nil, err
@@ -114,6 +125,7 @@ func Run(ctx context.Context, cfg Config, log *zap.Logger) (*Result, error) {
 	if err != nil {
 		return nil, err
 	}
+	p.hardware.Acceptance = p.speculation.acceptance
 	given := run{strategy: step.Auto.String(), ratio: cmp.Or(cfg.OffloadRatio, "auto"), workers: len(p.hardware.Hosts), load: cfg.Load}
 	given.requests, err = load.Workload(cfg.Load)
 	if err != nil {
@@ -123,6 +135,7 @@ func Run(ctx context.Context, cfg Config, log *zap.Logger) (*Result, error) {
 		p.longest = max(p.longest, r.InputTokens+r.OutputTokens)
 	}
 	r := &Result{File: results.New(results.KindPlan, results.Predicted), hardware: p.hardware, strategies: p.addStrategies(given)}
+	r.speculation, r.AssumedAcceptance = p.speculation, cfg.AcceptanceRate
 	var sockets, cores []*run
 	if len(cfg.Strategies) == 0 {
 		sockets, cores = p.addSizes(given)
@@ -136,6 +149,9 @@ func Run(ctx context.Context, cfg Config, log *zap.Logger) (*Result, error) {
 		r.strategies = append(r.strategies, p.add(given))
 	}
 	log.Info("simulating", zap.Int("requests", len(given.requests)), zap.Int("runs", len(p.runs)))
+	if cfg.AcceptanceRate != nil && !slices.ContainsFunc(p.runs, func(r *run) bool { return p.speculation.of(r) != noSpeculation }) {
+		return nil, errors.New("the method self drafts for sequences that workers attend, and this --strategy and --offload-ratio have none: drop one of them, or --acceptance-rate")
+	}
 	group, ctx := errgroup.WithContext(ctx)
 	group.SetLimit(runtime.GOMAXPROCS(0))
 	for _, one := range p.runs {
@@ -267,6 +283,8 @@ func (p *planner) predict(ctx context.Context, r *run) error {
 		DeviceKVTokens: p.hardware.pool, MaxModelLen: p.longest, MaxNumSeqs: p.cfg.MaxNumSeqs, MaxNumBatchedTokens: p.hardware.rows,
 	}
 	config.KVCacheDType = p.kvCacheDType(r)
+	r.SpeculativeConfig = p.speculation.of(r)
+	config.SpeculativeConfig = r.SpeculativeConfig
 	config.NCPUMoE, config.StreamExperts = strconv.Itoa(p.hardware.split.Layers), "none"
 	if p.hardware.split.Streamed {
 		config.StreamExperts = p.cfg.StreamExperts
@@ -296,6 +314,7 @@ func (p *planner) notes() []string {
 	if p.cfg.GPU != "" && p.hardware.quantisation != "" {
 		notes = append(notes, "Quantised weights are priced as read and dequantised once for every 32 rows, at 60% of the GPU's rate of instructions, and above 128 rows as expanded for cuBLAS.")
 	}
+	notes = append(notes, p.speculation.note())
 	if p.longest > p.model.MaxPositions {
 		notes = append(notes, fmt.Sprintf("The longest request has %d tokens, and the model only %d positions. It is planned for, but a server would refuse it.", p.longest, p.model.MaxPositions))
 	}

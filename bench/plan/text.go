@@ -47,6 +47,7 @@ func (r *Result) WriteText(out io.Writer) error {
 	} else {
 		line("Workers\t%d, as calibrated", len(h.Hosts))
 	}
+	line("Speculation\t%s", r.speculation)
 
 	line("\nStrategy\tTokens/s\tGain\tOn workers\tDevice idle\tTTFT P50, s\tTPOT P50, ms\tP99\tEnd to end P50, s\tToo long")
 	for _, s := range r.strategies {
@@ -83,7 +84,7 @@ func (r *Result) WriteText(out io.Writer) error {
 	}
 	rungs("Sockets worth having", a.SocketsWorth, a.Sockets)
 	rungs("Cores worth having on each", a.CoresWorth, a.Cores)
-	line("\n%s\n\n  nearkv serve MODEL %s\n", a.Verdict, strings.Join(a.Flags, " "))
+	line("\n%s\n\n  nearkv serve MODEL %s\n", a.Verdict, results.Shell(a.Flags))
 	for _, note := range r.Notes {
 		line("%s", note)
 	}

@@ -5,9 +5,10 @@ import (
 	_ "embed"
 	"fmt"
 	"html/template"
-	"regexp"
 	"slices"
 	"strings"
+
+	"github.com/nearkv/nearkv/bench/results"
 )
 
 // The page opens with so many of a section's charts, and of a measured system's answers. The rest unfold.
@@ -172,19 +173,6 @@ func (p *page) addProblems(r *row) {
 	}
 }
 
-var plainWord = regexp.MustCompile(`^[\w@%+=:,./-]+$`)
-
-// shell quotes a command so that it can be pasted.
-func shell(args []string) string {
-	words := slices.Clone(args)
-	for i, word := range words {
-		if !plainWord.MatchString(word) {
-			words[i] = "'" + strings.ReplaceAll(word, "'", `'\''`) + "'"
-		}
-	}
-	return strings.Join(words, " ")
-}
-
 func (s *system) view() systemView {
 	const missing = "not recorded"
 	h := s.Hardware
@@ -199,7 +187,7 @@ func (s *system) view() systemView {
 		{"Device", join(", ", cmp.Or(when(!s.standIn, h.Backend), h.Device), s.DType, s.Quantization, when(h.DeviceCPUs != "", "on CPUs "+h.DeviceCPUs))},
 		{"Host", cmp.Or(join(" of ", when(h.HostCores > 0, count(h.HostCores, "core")), h.HostCPU), missing)},
 		{"Commit", cmp.Or(s.Commit, missing) + when(s.Modified, ", with changes")},
-		{"Command", cmp.Or(shell(s.Command), missing)},
+		{"Command", cmp.Or(results.Shell(s.Command), missing)},
 		{"Date", cmp.Or(s.Date, missing)},
 		{"Price", covers},
 		{"Read from", strings.Join(s.paths, ", ") + " (" + s.Kind + ")"},

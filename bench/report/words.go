@@ -97,7 +97,7 @@ func (g *group) poolName() string {
 
 // conditions is all that a group's rows share, beside their system.
 func (g *group) conditions() string {
-	return join("; ", g.load, g.poolName(), when(g.threads > 0, "beside "+count(g.threads, "thread")))
+	return join("; ", g.load, g.poolName(), when(g.threads > 0, "beside "+count(g.threads, "thread")), g.speculation())
 }
 
 // family is a strategy at any ratio and number of workers.
@@ -111,7 +111,7 @@ func (r *row) fixedRatio() bool {
 
 // name tells a row from the others in its group.
 func (r *row) name() string {
-	details := join(", ", when(r.fixedRatio(), "ratio "+r.OffloadRatio), when(r.Workers > 0, count(r.Workers, "worker")))
+	details := join(", ", when(r.fixedRatio(), "ratio "+r.OffloadRatio), when(r.Workers > 0, count(r.Workers, "worker")), r.draftLength())
 	return r.family() + when(details != "", " ("+details+")")
 }
 
@@ -121,7 +121,7 @@ func (r *row) flags() string {
 		return ""
 	}
 	return join(" ", "--strategy "+r.Strategy, when(r.fixedRatio(), "--offload-ratio "+r.OffloadRatio),
-		when(r.Workers > 0, fmt.Sprint("--workers ", r.Workers)), when(r.family() != r.Strategy, fmt.Sprint("--delay-depth ", r.DelayDepth)))
+		when(r.Workers > 0, fmt.Sprint("--workers ", r.Workers)), when(r.family() != r.Strategy, fmt.Sprint("--delay-depth ", r.DelayDepth)), r.speculationFlag())
 }
 
 func (s *system) host() string {

@@ -71,6 +71,12 @@ func (f *File) row(p Point) (r row) {
 	r.text("quantization", f.Quantization)
 	r.plain("modified", f.Modified)
 	r.text("command", strings.Join(f.Command, " "))
+	r.text("speculative_config", p.SpeculativeConfig)
+	r.optional("assumed_acceptance_rate", f.AssumedAcceptance)
+	drafts, known := deref(p.Drafts)
+	r.number("drafts", float64(drafts.Verified), known)
+	r.number("draft_tokens", float64(drafts.Tokens), known)
+	r.number("accepted_tokens", float64(drafts.Accepted), known)
 	return r
 }
 

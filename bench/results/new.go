@@ -48,6 +48,19 @@ func Redact(args []string) []string {
 	return clean
 }
 
+var plainWord = regexp.MustCompile(`^[\w@%+=:,./-]+$`)
+
+// Shell quotes a command so that it can be pasted.
+func Shell(args []string) string {
+	words := slices.Clone(args)
+	for i, word := range words {
+		if !plainWord.MatchString(word) {
+			words[i] = "'" + strings.ReplaceAll(word, "'", `'\''`) + "'"
+		}
+	}
+	return strings.Join(words, " ")
+}
+
 // NewLatency returns nil for a distribution without samples, which is nil.
 func NewLatency(d *load.Distribution) *Latency {
 	if d == nil {

@@ -32,6 +32,8 @@ type File struct {
 	Hardware      Hardware `json:"hardware"`
 	Points        []Point  `json:"points"`
 	Notes         []string `json:"notes"`
+	// AssumedAcceptance is the chance that a plan gave each token of a draft. It is nil if no speculation was predicted.
+	AssumedAcceptance *float64 `json:"assumed_acceptance_rate,omitempty"`
 	// Fixed is everything else that decides a sweep's figures, by name. It resumes only with the same.
 	Fixed map[string]string `json:"fixed,omitempty"`
 }
@@ -78,6 +80,10 @@ type Point struct {
 	TPOT             *Latency `json:"tpot_ms"`
 	ITL              *Latency `json:"itl_ms"`
 	E2EL             *Latency `json:"e2el_ms"`
+
+	// SpeculativeConfig is the server's flag, or "" if that is not known. Drafts is nil if none was verified.
+	SpeculativeConfig string       `json:"speculative_config,omitempty"`
+	Drafts            *load.Drafts `json:"speculation,omitempty"`
 
 	RatioReached *float64       `json:"offload_ratio_reached"`
 	Time         *load.StepTime `json:"step_seconds"`

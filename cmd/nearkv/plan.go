@@ -19,6 +19,7 @@ var shapesHelp = "It may also be a built-in shape:\n" + shapes.Listed() +
 func planCommand() *cobra.Command {
 	cfg := plan.Config{Load: load.DefaultConfig()}
 	var asJSON bool
+	var acceptance float64
 	cmd := &cobra.Command{
 		Use:   "plan MODEL (--gpu NAME | --calibration FILE)",
 		Short: "Predict whether offload pays, and size a deployment, without weights or a GPU",
@@ -36,6 +37,9 @@ Every figure is a prediction.`,
 				"device-kv-tokens", "gpu-memory-utilization", "max-num-seqs", "max-num-batched-tokens", "delay-depth")
 			if err != nil {
 				return err
+			}
+			if cmd.Flags().Changed("acceptance-rate") {
+				cfg.AcceptanceRate = &acceptance
 			}
 			result, err := plan.Run(cmd.Context(), cfg, newLogger(zap.InfoLevel))
 			return printResult(cmd, asJSON, result, err)
@@ -57,6 +61,8 @@ Every figure is a prediction.`,
 	f.StringVar(&cfg.TPOTSLO, "tpot-slo", "", "the latency target of auto, as for serve")
 	f.StringVarP(&cfg.Quantization, "quantization", "q", "", "fp8 to quantise a 16-bit model, as for serve")
 	f.StringVar(&cfg.KVCacheDType, "kv-cache-dtype", "auto", "format of KV, as for serve")
+	f.StringVar(&cfg.SpeculativeConfig, "speculative-config", "auto", "as for serve, with the method self or ngram; auto is self with an --acceptance-rate, and otherwise none")
+	f.Float64Var(&acceptance, "acceptance-rate", 0, "predict speculation, and assume this `chance` for each token of a draft, given those before it (default: no speculation)")
 	f.IntVar(&cfg.DelayDepth, "delay-depth", 0, "passes that a delayed row may spend at a layer, as for serve")
 	f.IntVar(&cfg.DeviceKVTokens, "device-kv-tokens", 0, "the device's KV pool, as for serve")
 	f.Float64Var(&cfg.GPUMemoryUtilization, "gpu-memory-utilization", 0, "share of the GPU's memory in use, as for serve")

@@ -17,7 +17,7 @@ type Clock struct {
 	now         time.Duration
 	queued      time.Duration // until then, a GPU works on what it had when the host began to wait for a worker
 	workersBusy time.Duration // until then
-	rng         *rand.Rand
+	rng, text   *rand.Rand    // for times, and for tokens
 
 	workers map[*step.Signals]*Worker
 	area    []byte // what the next worker's is cut from
@@ -25,7 +25,7 @@ type Clock struct {
 
 // NewClock returns a clock whose noise follows from a seed.
 func NewClock(seed uint64) *Clock {
-	return &Clock{rng: rand.New(rand.NewPCG(seed, 0)), workers: map[*step.Signals]*Worker{}}
+	return &Clock{rng: rand.New(rand.NewPCG(seed, 0)), text: rand.New(rand.NewPCG(seed, 2)), workers: map[*step.Signals]*Worker{}}
 }
 
 // Now returns the time since the start.

@@ -8,11 +8,12 @@ import (
 	"github.com/nearkv/nearkv/internal/step"
 )
 
-// Device implements device.Device. It samples token 0, so a row that is fed needs nothing.
+// Device implements device.Device. Its draws do not depend on its input, so a row that is fed needs nothing.
 // By itself it is a CPU, whose operations take the host's own time. A GPU is built on it.
 type Device struct {
 	Card                 // may change between steps
 	LayerWeights float64 // of all layers, among which a measured device's dense time is divided
+	Acceptance   float64 // the chance that a draft's token is right
 	clock        *Clock
 	config       device.Config
 	stream       *stream // nil unless it is a GPU's
@@ -137,7 +138,7 @@ func (d *Device) Attend(_, _ device.Buffer, layer int) {
 
 func (d *Device) Sample(logits device.Buffer) {
 	d.touch(logits)
-	clear(d.current.Samples)
+	d.draw(d.current.Batch)
 	if d.stream != nil {
 		d.stream.sampled = true
 	}

@@ -97,7 +97,8 @@ type Rig struct {
 	SharedCores bool // the device is the workers' own cores
 	ThroughHost bool // a GPU cannot ring the workers
 	Seed        uint64
-	States      int // recurrent ones that the device has room for; 0 is as many as are of use
+	Acceptance  float64 // the chance that a token of a draft is accepted, if those before it are
+	States      int     // recurrent ones that the device has room for; 0 is as many as are of use
 
 	Experts      Processor // the cores that run those which a GPU does not hold
 	ExpertsApart bool      // the workers are on other hosts

@@ -54,6 +54,7 @@ func (s *subBatch) layOut(plan *step.Plan) {
 		b.Queries = s.addQuery(b.Queries, chunk, step.Device, row)
 		if chunk.Draft != nil {
 			b.Queries[len(b.Queries)-1].Resident = chunk.Draft.Resident
+			b.Queries[len(b.Queries)-1].Guesses = chunk.Draft.Guess > 0
 		}
 		if s.executor.model.Delta.Layers > 0 {
 			b.Runs = append(b.Runs, step.Run{Row: int32(row), Rows: int32(len(chunk.Tokens)), States: chunk.States})

@@ -14,6 +14,7 @@ type Config struct {
 	Relays           bool    // the device has a stream buffer, through which pages can pass from worker to worker
 	EOS              []step.Token
 	Speculation      step.Speculation
+	AssumedMatch     *AssumedMatch // nil unless the device is simulated
 }
 
 // Mode says which sequences have their KV on workers.
@@ -45,4 +46,10 @@ type Advisor interface {
 	Reuse(step.Hit) (reuse step.Reuse, sparedSeconds float64)
 	// Saves reports whether the cached pages that some work evicts from the device should go to the workers.
 	Saves(*step.Work) bool
+}
+
+// AssumedMatch takes the place of the search for n-grams where tokens mean nothing. Every sequence's draft repeats one token.
+type AssumedMatch struct {
+	Token      step.Token
+	Acceptance float64
 }

@@ -91,11 +91,25 @@ func (c *Core) matchAcceptance(s *Sequence) float64 {
 	if n == nil {
 		return 0
 	}
+	if c.AssumedMatch != nil {
+		return c.AssumedMatch.Acceptance
+	}
 	n.follow(s, &c.Speculation, &c.matchRates)
 	if n.matched == 0 {
 		return 0
 	}
 	return n.acceptance(&c.matchRates)
+}
+
+// copyMatch fills in the draft that a sequence's own tokens suggest.
+func (c *Core) copyMatch(s *Sequence, draft []step.Token) {
+	if c.AssumedMatch == nil {
+		s.drafts.ngram.draft(draft, s.tokens)
+		return
+	}
+	for i := range draft {
+		draft[i] = c.AssumedMatch.Token
+	}
 }
 
 // roomForDraft returns how many of some draft tokens a sequence has use and pages for. It takes only pages that nobody needs.
@@ -123,7 +137,7 @@ func (c *Core) Speculate(lengths []int) {
 		s.drafts.step.Drafter, s.drafts.step.Acceptance = c.Speculation.Drafters&step.Proposed, offer.Acceptance
 		if offer.Proposal == nil {
 			s.drafts.step.Drafter = step.NGram
-			s.drafts.ngram.draft(s.drafts.tail[1:1+lengths[i]], s.tokens)
+			c.copyMatch(s, s.drafts.tail[1:1+lengths[i]])
 		}
 		tokens := c.verify(s, chunk, lengths[i])
 		d.rows += tokens
