@@ -34,7 +34,7 @@ func must(t testing.TB, err error) {
 }
 
 // startWorker serves a worker in this process. stop returns once it has ended.
-func startWorker(t *testing.T, config rworker.Config) (address string, stop func()) {
+func startWorker(t testing.TB, config rworker.Config) (address string, stop func()) {
 	w, err := rworker.New(config)
 	must(t, err)
 	ctx, cancel := context.WithCancel(t.Context())
@@ -66,7 +66,7 @@ func anyDevice() string {
 	return ""
 }
 
-func startEngine(t *testing.T, config Config, changes ...func(*settings)) service {
+func startEngine(t testing.TB, config Config, changes ...func(*settings)) service {
 	t.Helper()
 	if config.Device == "" {
 		config.Device, config.DType = "cpu", "float32"
