@@ -48,7 +48,7 @@ func (l *ledger) add(report *step.Report) {
 func (l *ledger) judge(d *step.Decision, report *step.Report, log *zap.Logger) {
 	l.errors[l.steps%len(l.errors)] = math.Abs(d.Predicted[d.Strategy]/report.Elapsed.Seconds() - 1)
 	l.steps++
-	if d.Strategy != l.strategy {
+	if between := d.Guesses && d.Strategy == step.GPUOnly; d.Strategy != l.strategy && !between {
 		l.strategy = d.Strategy
 		l.changes++
 	}

@@ -67,35 +67,57 @@ func BenchmarkSelfAcceptance(b *testing.B) {
 		Model: texts.dir, Device: "cpu", Workers: worker, OffloadRatio: "1", DeviceKVTokens: 2048, MaxModelLen: 8192,
 		SpeculativeConfig: `{"method": "self", "fixed_length": true}`,
 	})
-	const cue = 32 // tokens of a passage, which the model is to go on quoting
-	for _, task := range []string{"prose", "code", "quote"} {
+	for _, text := range []struct {
+		name   string
+		tokens []step.Token
+	}{{"prose", texts.prose}, {"code", texts.code}} {
 		for _, temperature := range []float32{0, 1} {
-			b.Run(fmt.Sprintf("%s/temperature=%v", task, temperature), func(b *testing.B) {
-				before, quoted := e.Stats(), 0
-				var round int
-				for ; b.Loop(); round++ {
-					// Each round ends the text a little sooner, or quotes another passage.
-					prompt, source := texts.prose[:longContext-32*(round%4)], texts.prose[600+900*(round%4):]
-					switch task {
-					case "code":
-						prompt = texts.code[:len(prompt)]
-					case "quote":
-						prompt = slices.Concat(texts.prose, source[:cue])
-					}
-					tokens, _ := timedAnswer(b, e, step.Request{Prompt: prompt, Sampling: step.Sampling{Temperature: temperature, Seed: uint64(round)}})
-					for i := 0; i < len(tokens) && tokens[i] == source[cue+i]; i++ {
-						quoted++
-					}
-				}
-				after := e.Stats()
-				hits, drafts := float64(accepted(&after)-accepted(&before)), float64(after.Drafts.Drafts-before.Drafts.Drafts)
-				whole := float64(after.Drafts.Accepted[defaultDraft-1] - before.Drafts.Accepted[defaultDraft-1])
-				b.ReportMetric(float64(after.Workers.AttendedTokens-before.Workers.AttendedTokens)/float64(after.WorkerReadTokens-before.WorkerReadTokens), "tokens/read")
-				b.ReportMetric(hits/(hits+drafts-whole), "acceptance")
-				b.ReportMetric(float64(quoted)/float64(round*benchOutput), "quoted")
+			b.Run(fmt.Sprintf("%s/temperature=%v", text.name, temperature), func(b *testing.B) {
+				countAccepted(b, e, func(round int) {
+					prompt := text.tokens[:longContext-32*(round%4)]
+					timedAnswer(b, e, step.Request{Prompt: prompt, Sampling: step.Sampling{Temperature: temperature, Seed: uint64(round)}})
+				})
 			})
 		}
 	}
+	// The prompt ends with the start of a passage that lies at least 1,700 tokens back. The answer counts only while it is that passage.
+	b.Run("quote", func(b *testing.B) {
+		const cue = 64
+		countAccepted(b, e, func(round int) {
+			for _, at := range []int{600, 1400, 2800, 3300, 3800, 4300} {
+				source := texts.code[at+8*round:]
+				q := &quoter{answer: answer{done: make(chan struct{})}, rest: source[cue:]}
+				must(b, e.Submit(b.Context(), &step.Request{Prompt: slices.Concat(texts.code, source[:cue]), MaxTokens: benchOutput, Sampling: step.Sampling{TopP: 1}, Sink: q}))
+				<-q.done
+				must(b, q.err)
+			}
+		})
+	})
+}
+
+// quoter ends its request at the first token that leaves a text.
+type quoter struct {
+	answer
+	rest []step.Token
+}
+
+func (q *quoter) Emit(sample *step.Sample, _ bool) bool {
+	want := q.rest[0]
+	q.rest = q.rest[1:]
+	return sample.Token != want
+}
+
+func countAccepted(b *testing.B, e service, run func(round int)) {
+	before := e.Stats()
+	for round := 0; b.Loop(); round++ {
+		run(round)
+	}
+	after := e.Stats()
+	hits, drafts := float64(accepted(&after)-accepted(&before)), float64(after.Drafts.Drafts-before.Drafts.Drafts)
+	whole := float64(after.Drafts.Accepted[defaultDraft-1] - before.Drafts.Accepted[defaultDraft-1])
+	b.ReportMetric(float64(after.Workers.AttendedTokens-before.Workers.AttendedTokens)/float64(after.WorkerReadTokens-before.WorkerReadTokens), "tokens/read")
+	b.ReportMetric(hits/(hits+drafts-whole), "acceptance")
+	b.ReportMetric(float64(after.GeneratedTokens-before.GeneratedTokens), "tokens")
 }
 
 // slowLink returns an address that leads to another, with a delay each way.

@@ -78,6 +78,7 @@ type Decision struct {
 	Strategy       Strategy
 	Assignments    []Assignment // [chunk]; empty if all run in the first sub-batch
 	Probe, Stalled bool         // as in a Plan
+	Guesses        bool         // some row guesses a token of a draft, and so needs its worker only later
 
 	// Predicted has the seconds of each strategy's best step, and Rows that step's
 	// rows. Both are 0 for a strategy that was not a candidate.

@@ -70,8 +70,8 @@ type Decision struct {
 	offloads                bool    // it transfers, or some row decodes with KV from a worker. Saves do not count
 	exempt                  bool    // its delayed rows miss the latency target
 
-	drafts, guesses bool // some chunk has a part in speculation; some guesses a token
-	speculated      speculated
+	drafts     bool // some chunk has a part in speculation
+	speculated speculated
 
 	earnedSeconds, saveSeconds float64 // what it adds to the credit for saves, and takes from it
 	bypassSeconds              float64 // the cost of the requests that bypass the queue in it

@@ -132,7 +132,7 @@ func (c *Controller) classify(work *step.Work) (t terms) {
 	for i := range c.chunks {
 		chunk := &c.chunks[i]
 		if chunk.Draft != nil {
-			d.drafts, d.guesses = true, d.guesses || chunk.Draft.Guess > 0
+			d.drafts, d.Guesses = true, d.Guesses || chunk.Draft.Guess > 0
 		}
 		switch {
 		case !chunk.Decodes:

@@ -66,7 +66,7 @@ func (c *Controller) judge(d *Decision, report *step.Report) {
 	t, elapsed := &c.trial, report.Elapsed.Seconds()
 	t.lead += retryShare * elapsed
 	t.invested -= t.invested / repaySteps
-	offloads := d.offloads || d.hasCandidates || d.guesses
+	offloads := d.offloads || d.hasCandidates || d.Guesses
 	t.counting = t.open || t.counting && offloads
 	// Emptying a stalled worker costs as much whether or not the others go on.
 	excused := report.Drained || len(c.advice.Avoid) > 0 && c.costs.waitsForStall(d.load)
