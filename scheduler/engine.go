@@ -60,6 +60,9 @@ func (e *Engine) run() {
 	defer close(e.stopped)
 	unbind := e.executor.Bind()
 	defer unbind()
+	if e.draftModel != nil {
+		defer e.draftModel.executor.Bind()()
+	}
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	var blockedAt time.Time // zero unless steps have been blocked since then

@@ -23,6 +23,7 @@ type loop struct {
 	setup        *step.Setup
 	offloads     bool // it has workers, and may put KV on them
 	executor     *executor.Executor
+	draftModel   *draftModel // may be nil
 
 	mu         sync.Mutex // not held while the executor runs
 	core       *core.Core

@@ -71,11 +71,19 @@ func (l *loop) setUp(ctx context.Context, s *settings, dir string, config *model
 			return err
 		}
 	}
+	var proposer step.Proposer
+	if l.draftModel != nil {
+		proposer, err = l.draftModel.start(ctx, s, l)
+		if err != nil {
+			return fmt.Errorf("--speculative-config: the draft model %s: %w", s.speculation.model, err)
+		}
+	}
 	devicePages, err := l.sizeDevicePool(s, dev)
 	if err != nil {
 		return err
 	}
 	l.core = core.New(s.coreConfig(config, l.setup), append([]int{step.Device: devicePages}, workerPages...))
+	l.core.Proposer = proposer
 	return nil
 }
 

@@ -2,6 +2,7 @@ package scheduler
 
 import (
 	"context"
+	"errors"
 
 	"github.com/nearkv/nearkv/device"
 	"github.com/nearkv/nearkv/device/sim"
@@ -37,6 +38,9 @@ func newSimulation(config Config, m *model.Config, rig *sim.Rig) (*Simulation, e
 	s, err := config.parse()
 	if err != nil {
 		return nil, err
+	}
+	if s.speculation.Drafters.Has(step.DraftModel) {
+		return nil, errors.New("--speculative-config: a draft model cannot be simulated")
 	}
 	v := &Simulation{Clock: sim.NewClock(rig.Seed), rig: rig}
 	if err := v.setUp(context.Background(), s, "", m, v, v.Now); err != nil {

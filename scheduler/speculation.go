@@ -5,6 +5,8 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"maps"
+	"slices"
 	"strings"
 
 	"github.com/nearkv/nearkv/internal/step"
@@ -30,11 +32,30 @@ type speculativeConfig struct {
 
 	FixedLength    bool `json:"fixed_length"`
 	ResidentTokens int  `json:"resident_tokens"`
+
+	draftModelConfig
+}
+
+// refusedKeys is vLLM's other keys, with why each does not apply.
+var refusedKeys = map[string]string{
+	"code_revision":                "nearkv runs no code from a checkpoint",
+	"tensor_parallel_size":         "nearkv uses one device",
+	"use_local_argmax_reduction":   "nearkv uses one device",
+	"attention_backend":            "nearkv has its own kernels",
+	"moe_backend":                  "nearkv has its own kernels",
+	"draft_load_config":            "a draft model is loaded as the served one is",
+	"disable_by_batch_size":        "drafts stop by themselves when a batch is too large for them to pay",
+	"disable_padded_drafter_batch": "drafts are never padded",
+	"parallel_drafting":            "a draft model draws one token in a pass",
+	"draft_sample_method":          "a draft is drawn with its request's own sampling and seed",
+	"rejection_sample_method":      "a draft token is accepted when it equals the served model's draw",
 }
 
 // speculationSettings is --speculative-config, parsed.
 type speculationSettings struct {
 	step.Speculation
+	model string // that drafts
+	draft draftModelConfig
 	asked bool // by the user, and not by default
 }
 
@@ -55,6 +76,7 @@ func (s *settings) parseSpeculation() (err error) {
 	}
 	if err == nil {
 		s.speculation.Speculation, err = s.checkSpeculation(c)
+		s.speculation.model, s.speculation.draft = c.Model, c.draftModelConfig
 	}
 	if err != nil {
 		return fmt.Errorf("--speculative-config: %w", err)
@@ -66,10 +88,20 @@ func decodeSpeculation(text string) (c speculativeConfig, err error) {
 	if !json.Valid([]byte(text)) || !strings.HasPrefix(text, "{") {
 		return c, fmt.Errorf(`%q is not a JSON object: use auto, none, or one such as '{"method": "ngram", "num_speculative_tokens": 5}'`, text)
 	}
+	var keys map[string]json.RawMessage
+	if err := json.Unmarshal([]byte(text), &keys); err != nil {
+		return c, err
+	}
+	for _, key := range slices.Sorted(maps.Keys(keys)) {
+		if reason := refusedKeys[key]; reason != "" {
+			return c, fmt.Errorf("leave %s out: %s", key, reason)
+		}
+	}
 	decoder := json.NewDecoder(strings.NewReader(text))
 	decoder.DisallowUnknownFields()
 	if err := decoder.Decode(&c); err != nil {
-		return c, fmt.Errorf("%w; the keys are method, model, num_speculative_tokens, prompt_lookup_min, prompt_lookup_max, fixed_length and resident_tokens", err)
+		return c, fmt.Errorf("%w; the keys are method, model, num_speculative_tokens, prompt_lookup_min, prompt_lookup_max, fixed_length, resident_tokens, "+
+			"revision, quantization, max_model_len, enforce_eager, draft_tensor_parallel_size and draft_kv_tokens", err)
 	}
 	return c, nil
 }
@@ -78,7 +110,10 @@ func (s *settings) checkSpeculation(c speculativeConfig) (step.Speculation, erro
 	if c.Model == "ngram" || c.Model == "[ngram]" { // as vLLM allows
 		c.Method, c.Model = cmp.Or(c.Method, "ngram"), ""
 	}
-	methods := map[string]step.Drafters{"auto": step.NGram | step.Self, "ngram": step.NGram, "self": step.Self}
+	if c.Model != "" {
+		c.Method = cmp.Or(c.Method, "draft_model")
+	}
+	methods := map[string]step.Drafters{"auto": step.NGram | step.Self, "ngram": step.NGram, "self": step.Self, "draft_model": step.DraftModel}
 	p := step.Speculation{
 		Drafters: methods[cmp.Or(c.Method, "auto")], MaxTokens: *cmp.Or(c.Tokens, new(defaultDraft)), FixedLength: c.FixedLength,
 		LookupMin:      cmp.Or(c.LookupMin, min(defaultLookupMin, cmp.Or(c.LookupMax, defaultLookupMin))),
@@ -88,9 +123,7 @@ func (s *settings) checkSpeculation(c speculativeConfig) (step.Speculation, erro
 	offloads := s.ratio != 0 && (s.spawns || len(s.addresses) > 0)
 	switch {
 	case p.Drafters == 0:
-		return p, oneOf("method", c.Method, "auto", "ngram", "self")
-	case c.Model != "":
-		return p, errors.New("no method takes a model")
+		return p, oneOf("method", c.Method, "auto", "ngram", "self", "draft_model")
 	case p.MaxTokens < 1 || p.MaxTokens > step.MaxDraft:
 		return p, fmt.Errorf("num_speculative_tokens %d is out of range: use 1 to %d", p.MaxTokens, step.MaxDraft)
 	case c.LookupMin|c.LookupMax != 0 && !p.Drafters.Has(step.NGram):
@@ -103,6 +136,7 @@ func (s *settings) checkSpeculation(c speculativeConfig) (step.Speculation, erro
 		p.Drafters &^= step.Self
 	}
 	err := errors.Join(
+		c.check(p.Drafters, c.Model),
 		within("prompt_lookup_min", c.LookupMin, 1, maxLookup), within("prompt_lookup_max", c.LookupMax, max(1, p.LookupMin), maxLookup),
 		within("resident_tokens", c.ResidentTokens, step.MinResidentPages*step.PageTokens, maxTokens))
 	return p, err

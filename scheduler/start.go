@@ -49,6 +49,9 @@ func (e *Engine) start(ctx context.Context, s *settings) (*model.Config, error) 
 	if err != nil {
 		return nil, err
 	}
+	if err := e.loadDraftModel(ctx, s, dir, config); err != nil {
+		return nil, err
+	}
 	if err := e.setUp(ctx, s, dir, config, e, stopwatch()); err != nil {
 		return nil, err
 	}

@@ -38,6 +38,7 @@ type Backend struct {
 	telemetry *nvml.GPU
 	device    device.Device
 	host      *cpu.Host // nil unless it has experts
+	second    *Backend  // may be nil
 }
 
 // Choose finds the hardware. By default that is the CPU only if the process has no GPU:
@@ -79,6 +80,16 @@ func Choose(o Options) (*Backend, error) {
 		return nil, fmt.Errorf("the GPU cannot be used (--device cpu runs without it): %w", err)
 	}
 	return b, nil
+}
+
+// Second returns the same hardware, for a second model's device. The two devices must take turns. Closing b closes it too.
+func (b *Backend) Second(eager bool, log *zap.Logger) (_ *Backend, err error) {
+	b.second = &Backend{Options: b.Options}
+	b.second.Eager, b.second.Log = eager, log
+	if b.gpu != nil {
+		b.second.gpu, err = driver.Open()
+	}
+	return b.second, err
 }
 
 // IsGPU reports whether the device is a GPU.
@@ -264,9 +275,12 @@ func (b *Backend) Close() (err error) {
 	}
 	switch {
 	case b.device != nil:
-		return errors.Join(err, b.device.Close())
+		err = errors.Join(err, b.device.Close())
 	case b.gpu != nil:
-		return errors.Join(err, b.gpu.Close())
+		err = errors.Join(err, b.gpu.Close())
+	}
+	if b.second != nil {
+		err = errors.Join(err, b.second.Close())
 	}
 	return err
 }

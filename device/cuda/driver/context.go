@@ -38,7 +38,7 @@ type Context struct {
 var errClosed = errors.New("the CUDA context is closed")
 
 // Enter locks the goroutine to its thread and makes the context current there.
-// Calls nest, but not with those of another Context.
+// Calls nest. They nest with those of another Context, which is the same primary context, only until the first Leave that ends either's.
 func (c *Context) Enter() {
 	c.depth++
 	if c.depth == 1 {
