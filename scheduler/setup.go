@@ -41,9 +41,6 @@ func (l *loop) setUp(ctx context.Context, s *settings, dir string, config *model
 		Name: s.Model, Dir: dir, Vocab: config.Vocab, MaxModelLen: cmp.Or(s.MaxModelLen, config.DefaultContext), EOS: config.EOS,
 		PrefixCaching: !s.NoEnablePrefixCaching, MaxQueued: s.MaxNumQueuedReqs,
 	}
-	if err := s.fitSpeculation(config); err != nil {
-		return err
-	}
 	l.info.Speculation = s.speculation.Speculation
 	dev, m, err := l.loadModel(ctx, s, config, h)
 	if err != nil {

@@ -10,7 +10,6 @@ import (
 	"strings"
 
 	"github.com/nearkv/nearkv/internal/step"
-	"github.com/nearkv/nearkv/model"
 )
 
 // This file reads --speculative-config.
@@ -56,7 +55,6 @@ type speculationSettings struct {
 	step.Speculation
 	model string // that drafts
 	draft draftModelConfig
-	asked bool // by the user, and not by default
 }
 
 // parseSpeculation runs after parsePlacement.
@@ -71,7 +69,6 @@ func (s *settings) parseSpeculation() (err error) {
 			return nil
 		}
 	default:
-		s.speculation.asked = true
 		c, err = decodeSpeculation(text)
 	}
 	if err == nil {
@@ -140,16 +137,4 @@ func (s *settings) checkSpeculation(c speculativeConfig) (step.Speculation, erro
 		within("prompt_lookup_min", c.LookupMin, 1, maxLookup), within("prompt_lookup_max", c.LookupMax, max(1, p.LookupMin), maxLookup),
 		within("resident_tokens", c.ResidentTokens, step.MinResidentPages*step.PageTokens, maxTokens))
 	return p, err
-}
-
-// fitSpeculation drops from the default what a model cannot do, and refuses that if it was asked for.
-func (s *settings) fitSpeculation(config *model.Config) error {
-	if config.Delta.Layers == 0 {
-		return nil
-	}
-	if s.speculation.asked {
-		return errors.New("--speculative-config: a draft that is rejected cannot be taken out of this model's recurrent state")
-	}
-	s.speculation = speculationSettings{}
-	return nil
 }

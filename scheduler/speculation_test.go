@@ -51,16 +51,29 @@ const (
 	bothDrafts  = `{"num_speculative_tokens": 5, "fixed_length": true, "resident_tokens": 160, "prompt_lookup_min": 1}`
 )
 
+type draftVariant struct{ drafts, ratio, strategy string }
+
+func TestSpeculationWithStatesChangesNoToken(t *testing.T) {
+	variants := []draftVariant{{ngramDrafts, "0", "auto"}, {bothDrafts, "1", "symmetric"}, {selfDrafts, "0.5", "delayed"}, {ngramDrafts, "auto", "stream"}}
+	if anyDevice() != "" { // the stand-in is slow
+		variants = variants[:2]
+	}
+	checkSameTokens(t, map[string][]draftVariant{"qwen3.5": variants})
+}
+
 func TestSpeculationChangesNoToken(t *testing.T) {
-	type variant struct{ drafts, ratio, strategy string }
-	for name, variants := range map[string][]variant{
+	checkSameTokens(t, map[string][]draftVariant{
 		"llama": {
 			{ngramDrafts, "0", "auto"}, {ngramDrafts, "1", "serial"}, {ngramDrafts, "auto", "delayed"}, {ngramDrafts, "auto", "stream"},
 			{selfDrafts, "1", "serial"}, {selfDrafts, "1", "symmetric"}, {selfDrafts, "0.5", "asymmetric"}, {selfDrafts, "0.5", "delayed"},
 			{bothDrafts, "1", "auto"},
 		},
 		"gpt-oss": {{bothDrafts, "1", "symmetric"}},
-	} {
+	})
+}
+
+func checkSameTokens(t *testing.T, byFixture map[string][]draftVariant) {
+	for name, variants := range byFixture {
 		dir, prompt := longFixture(t, name, 290)
 		const requests, tokens = 4, 60
 		config := Config{Model: dir, Device: anyDevice(), Workers: "none", SpeculativeConfig: "none", MaxNumBatchedTokens: 128, DeviceKVTokens: 2048}

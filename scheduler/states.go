@@ -16,7 +16,7 @@ import (
 // LeastStates is a running sequence's state, and a snapshot to start it from.
 const LeastStates = 2
 
-// StateBudget is how many recurrent states a device holds, and how many sequences can then run. The other states are snapshots.
+// StateBudget is how many recurrent states a device holds, and how many sequences can then run. The other states are snapshots, and spares for drafts.
 type StateBudget struct{ States, Sequences int }
 
 // BudgetStates is for nearkv's own planner. It returns what an engine would choose, given the bytes of one
@@ -40,8 +40,11 @@ func (s *settings) budgetStates(stateBytes, roomBytes int64) (StateBudget, error
 	}
 	states := max(LeastStates, int(share/stateBytes))
 	if s.NoEnablePrefixCaching {
-		states = min(states, s.MaxNumSeqs)
-		return StateBudget{States: states, Sequences: states}, nil
+		useful := s.MaxNumSeqs
+		if s.speculation.Drafters != 0 { // a sequence drafts with a spare one
+			useful *= 2
+		}
+		return StateBudget{States: min(states, useful), Sequences: min(states, s.MaxNumSeqs)}, nil
 	}
 	states = min(states, core.UsefulStates(s.MaxNumSeqs))
 	return StateBudget{States: states, Sequences: min(s.MaxNumSeqs, states-max(1, states/4))}, nil

@@ -124,7 +124,8 @@ func TestTheBudgetOfSnapshotsAndSequences(t *testing.T) {
 		advice string
 	}{
 		{Config{}, 1e6, StateBudget{1024, 256}, ""},
-		{Config{NoEnablePrefixCaching: true, MaxNumSeqs: 8}, 1e6, StateBudget{8, 8}, ""},
+		{Config{NoEnablePrefixCaching: true, MaxNumSeqs: 8, SpeculativeConfig: "none"}, 1e6, StateBudget{8, 8}, ""},
+		{Config{NoEnablePrefixCaching: true, MaxNumSeqs: 8}, 1e6, StateBudget{16, 8}, ""},
 		{Config{}, 8000, StateBudget{40, 30}, ""},
 		{Config{DeviceKVTokens: 64}, 8000, StateBudget{80, 60}, ""},
 		{Config{}, 250, StateBudget{2, 1}, ""},

@@ -200,7 +200,7 @@ func (q *Query) Stores() []Span {
 	return q.Spans
 }
 
-// MaxDecodeRows is the most rows of a query that decodes: a token, and its draft.
+// MaxDecodeRows is the most rows of a query that decodes: a token, its draft, and any tokens that a recurrent state has yet to go through.
 const MaxDecodeRows = 1 + MaxDraft
 
 // Visible returns the range of positions that some row of the query can see.

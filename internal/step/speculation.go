@@ -1,6 +1,9 @@
 package step
 
-import "strings"
+import (
+	"math"
+	"strings"
+)
 
 // This file is speculation. A draft is tokens that are guessed to come next. It is the tail of a chunk, in which every row is
 // sampled. A draft token is accepted if it equals the draw at the row before it, so speculation changes only speed.
@@ -74,13 +77,19 @@ func Yield(acceptance float64, drafted int) float64 {
 	return tokens
 }
 
+// Repeats returns the rows that such a draft is expected to add to the next chunk of a sequence with a recurrent state:
+// the accepted tokens, unless all are.
+func Repeats(acceptance float64, drafted int) float64 {
+	return Yield(acceptance, drafted) - 1 - float64(drafted)*math.Pow(acceptance, float64(drafted))
+}
+
 // Draft is the part that a chunk has in speculation.
 type Draft struct {
 	// Tokens is how many of the chunk's last tokens are guesses, which it verifies.
 	Tokens int
 	// Steered says how the token after each of those is drawn. If it is empty, the chunk's Sampling does.
 	Steered []Sampling
-	// Guess is, from 1, the token of a draft that the chunk's one row guesses, from resident pages alone. Otherwise it is 0.
+	// Guess is, from 1, the token of a draft that the chunk's last row guesses, from resident pages alone. Otherwise it is 0.
 	Guess int
 
 	// Resident is set if the sequence drafts for itself, and this chunk is no guess. It has the device's spans and

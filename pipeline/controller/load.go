@@ -119,8 +119,8 @@ func (l *load) add(chunk *step.Chunk, number int, streamed bool) {
 	sub.rows += float64(rows)
 	sub.sampled += float64(chunk.Sampled() - chunk.Drafted())
 	if chunk.Draft != nil {
-		l.addDraft(chunk, number, chunk.Draft.Tokens, streamed)
-	} else if len(chunk.Spans) == 1 && chunk.Decodes && !streamed { // as nearly all are, unless a model has several groups
+		l.addDraft(chunk, number, float64(chunk.Draft.Tokens), streamed)
+	} else if len(chunk.Spans) == 1 && rows == 1 && chunk.Decodes && !streamed { // as nearly all are, unless a model has several groups
 		tokens := chunk.Position + 1 - step.FirstVisible(chunk.Position, l.layout.Groups[0].Window)
 		if place := chunk.Spans[0].Place; place == step.Device {
 			sub.Tokens += float64(tokens)
@@ -161,11 +161,11 @@ func firstInPlace(chunk *step.Chunk, span int) bool {
 }
 
 // addDraft counts so many rows of a draft, for a chunk that is counted too. They read nothing more, and so cost only arithmetic.
-func (l *load) addDraft(chunk *step.Chunk, number, tokens int, streamed bool) {
-	sub, rows := &l.subBatches[number], float64(tokens)
+func (l *load) addDraft(chunk *step.Chunk, number int, rows float64, streamed bool) {
+	sub := &l.subBatches[number]
 	sub.rows += rows
 	sub.sampled += rows
-	for i := 0; tokens > 0 && i < len(chunk.Spans); i++ {
+	for i := 0; rows > 0 && i < len(chunk.Spans); i++ {
 		span, s := &chunk.Spans[i], &sub.share
 		if span.Place != step.Device && !streamed && chunk.Reaches(span) {
 			s = &sub.workers[span.Place-1]

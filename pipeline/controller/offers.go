@@ -129,9 +129,19 @@ func (c *Controller) lengthen(work *step.Work, d *drafting, offloaded bool, chan
 			d.rows++
 			d.tokens += next
 		}
-		d.load.addDraft(chunk, 0, d.lengths[i]-had, c.setup.Strategy == step.Stream)
+		repeats := c.repeats(offer.Acceptance, d.lengths[i]) - c.repeats(offer.Acceptance, had)
+		d.load.addDraft(chunk, 0, float64(d.lengths[i]-had)+repeats, c.setup.Strategy == step.Stream)
+		d.load.subBatches[0].sampled -= repeats
 	}
 	return d.rows > rows
+}
+
+// repeats returns the rows that a draft is expected to add to a later step. They need no logits.
+func (c *Controller) repeats(acceptance float64, drafted int) float64 {
+	if c.setup.States == 0 {
+		return 0
+	}
+	return step.Repeats(acceptance, drafted)
 }
 
 // yield returns the tokens that a chunk which decodes is expected to give.

@@ -134,8 +134,8 @@ func (c *Controller) pace(d *step.Demand, m selfMix, length int, together bool) 
 
 // selfStep returns the least time of a step in which so many of a mix's drafts are verified, and the others grow.
 func (c *Controller) selfStep(d *step.Demand, m selfMix, verifying float64, length int) float64 {
-	guessing, drafted := m.drafting-verifying, float64(length)
-	if length > 0 && m.own+m.away+m.drafting+verifying*drafted > float64(c.setup.MaxSampled) {
+	guessing, drafted, repeats := m.drafting-verifying, float64(length), c.repeats(d.Self.Acceptance, length)
+	if length > 0 && m.own+m.away+m.drafting+verifying*(drafted+repeats) > float64(c.setup.MaxSampled) {
 		return math.Inf(1)
 	}
 	long := *d
@@ -145,7 +145,7 @@ func (c *Controller) selfStep(d *step.Demand, m selfMix, verifying float64, leng
 		away, verified := math.Round(m.away*second), math.Round(verifying*second)
 		c.steadyLoad(d, m.own, 0, m.away-away, away)
 		first := &c.draft.subBatches[0]
-		first.rows += guessing
+		first.rows += guessing * (1 + repeats/max(1, drafted))
 		first.sampled += guessing
 		first.Tokens += guessing * c.setup.Layout.Visible(c.residentTokens(m.context))
 		for i, sequences := range [step.SubBatches]float64{verifying - min(verified, verifying), min(verified, verifying)} {
@@ -153,11 +153,11 @@ func (c *Controller) selfStep(d *step.Demand, m selfMix, verifying float64, leng
 				continue
 			}
 			sub := &c.draft.subBatches[i]
-			sub.rows += sequences * (1 + drafted)
+			sub.rows += sequences * (1 + drafted + repeats)
 			sub.sampled += sequences * (1 + drafted)
 			for w, each := range c.divide(&long, sequences, 1) {
 				tokens := each * c.visible(&long)
-				sub.workers[w].join(&share{rows: math.Ceil(each) * (1 + drafted), Reads: step.Reads{Tokens: tokens, Pairs: tokens * drafted}}, 1)
+				sub.workers[w].join(&share{rows: math.Ceil(each) * (1 + drafted + repeats), Reads: step.Reads{Tokens: tokens, Pairs: tokens * (drafted + repeats)}}, 1)
 			}
 		}
 		best = min(best, c.inOneBatch(c.draft))

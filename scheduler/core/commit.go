@@ -96,6 +96,10 @@ func (c *Core) store(s *Sequence) {
 	}
 	if s.state != 0 {
 		c.states.endChunk(s, true)
+		s.repeats -= uint8(min(rows, int(s.repeats)))
+		if s.drafted() == 0 {
+			c.states.giveSpare(s)
+		}
 	}
 	if s.drafts != nil {
 		s.drafts.guessed = 0

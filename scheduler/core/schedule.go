@@ -16,7 +16,7 @@ type draft struct {
 	short   bool // it is ahead, and a running sequence has found no room
 
 	step.Work
-	rows, sampled int // in its chunks, and those of them whose logits are needed
+	rows, sampled int // in its chunks, and those of them that decode or whose logits are needed
 	plan          step.Plan
 	spans         []step.Span // backs those of the chunks that leave out some of their sequence's pages
 	inPlan        []int32     // [chunk of the work that was planned last]: its index in the plan; empty if they are the same
@@ -121,13 +121,13 @@ func (c *Core) advance(budget int) int {
 func (c *Core) addChunk(i, budget int) int {
 	d, s := &c.draft, c.queue.running[i]
 	rows := 1
-	if !s.decodesNext() {
+	if !s.decodesNext() || s.repeats > 0 {
 		room := budget
-		if s.unscored > 0 { // every row needs logits
+		if s.unscored > 0 || s.repeats > 0 { // every row needs logits, or room in the second sub-batch
 			room = min(room, c.MaxSampled()-d.sampled)
 		}
 		room -= c.queue.decodingAfter(i, d)
-		if room <= 0 && len(d.Chunks) > 0 {
+		if room <= 0 && len(d.Chunks) > 0 && !s.decodesNext() {
 			return budget
 		}
 		rows = c.states.chunkRows(s, min(s.backlog(), s.room-s.next(), max(1, room)))
@@ -144,13 +144,17 @@ func (c *Core) addChunk(i, budget int) int {
 			chunk.Spans = c.seenFrom(s, chunk.Position)
 		}
 	}
-	if s.drafts != nil && chunk.Decodes {
+	if s.drafts != nil && chunk.Decodes && chunk.Sampling != nil {
 		c.speculate(i, chunk, budget)
 		rows = len(chunk.Tokens)
 	}
 	s.plannedIn, s.chunk = uint32(d.number), int32(len(d.Chunks)-1)
 	d.rows += rows
-	d.sampled += chunk.Sampled()
+	if chunk.Decodes {
+		d.sampled += rows
+	} else {
+		d.sampled += chunk.Sampled()
+	}
 	if d.sampled == c.MaxSampled() {
 		return 0
 	}

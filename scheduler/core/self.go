@@ -139,11 +139,10 @@ func (c *Core) grantResident(s *Sequence) bool {
 // guess makes a chunk the row that guesses a sequence's next draft token, if it can.
 func (c *Core) guess(s *Sequence, chunk *step.Chunk) bool {
 	drafts := s.drafts
-	n, position := drafts.guessed, s.stored+drafts.guessed
-	if c.roomForDraft(s, n+1) <= n || !c.self.covers(s, position) {
+	n, position := drafts.guessed, len(s.tokens)-1+drafts.guessed
+	if !c.states.mayGuess(s) || c.roomForDraft(s, n+1) <= n || !c.self.covers(s, position) || s.repeats > 0 && !c.self.covers(s, s.stored) {
 		return false
 	}
-	drafts.tail[0] = s.tokens[s.stored]
 	if n > 0 && s.guide != nil {
 		steered := s.steerDraft(n)
 		if !steered {
@@ -152,7 +151,11 @@ func (c *Core) guess(s *Sequence, chunk *step.Chunk) bool {
 		chunk.Sampling = &drafts.steered[n-1]
 	}
 	drafts.step = step.Draft{Guess: n + 1, Drafter: step.Self, Acceptance: c.self.acceptance(s)}
-	chunk.Position, chunk.Tokens, chunk.Spans, chunk.Draft = position, drafts.tail[n:n+1], c.self.spansOf(s), &drafts.step
+	chunk.Spans, chunk.Draft = c.self.spansOf(s), &drafts.step
+	if n > 0 {
+		chunk.Position, chunk.Tokens, s.inFlight = position, drafts.tail[n:n+1], 1
+	}
+	c.states.startGuess(s, chunk)
 	return true
 }
 

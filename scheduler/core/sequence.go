@@ -42,6 +42,7 @@ type Sequence struct {
 	cancelled     bool
 	admitted      bool // at least once
 	scoreTop      int8
+	repeats       uint8 // accepted draft tokens that its state has yet to go through, before its last token
 	guide         step.Guide
 	drafts        *drafts // nil if it never speculates
 
@@ -98,11 +99,14 @@ func (s *Sequence) reusablePages() int { return (len(s.tokens) - 1 - s.unscored)
 // busy reports whether a step is using the sequence's pages.
 func (s *Sequence) busy() bool { return s.inFlight > 0 || s.moving != nil }
 
-// decoding reports whether the only token left to store is one that was generated.
-func (s *Sequence) decoding() bool { return s.stored == len(s.tokens)-1 && s.stored >= s.prompt }
+// decodesFrom returns the first position from which its rows count as decoding.
+func (s *Sequence) decodesFrom() int { return max(len(s.tokens)-1-int(s.repeats), s.prompt) }
+
+// decoding reports whether the only tokens left to store are those that its last step generated.
+func (s *Sequence) decoding() bool { return s.stored < len(s.tokens) && s.stored >= s.decodesFrom() }
 
 // decodesNext reports whether that is so once its rows in flight are done.
-func (s *Sequence) decodesNext() bool { return s.next() >= max(len(s.tokens)-1, s.prompt) }
+func (s *Sequence) decodesNext() bool { return s.next() >= s.decodesFrom() }
 
 func (s *Sequence) holds(t Tier) bool {
 	for i := range s.spans {

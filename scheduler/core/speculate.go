@@ -13,7 +13,8 @@ const leastAcceptance = 0.1
 // drafts is a sequence's part in speculation.
 type drafts struct {
 	step    step.Draft      // of its last chunk
-	tail    []step.Token    // its last token, and then the draft
+	tail    []step.Token    // [place in the draft, from 1]
+	rows    []step.Token    // backs its chunk's tokens
 	steered []step.Sampling // [draft token], if it has a guide
 
 	ngram    *ngram    // may be nil
@@ -32,7 +33,7 @@ func (c *Config) prepareDrafts(s *Sequence) {
 	if config.Drafters == 0 || s.drafts != nil || s.limit-s.prompt < 3 {
 		return
 	}
-	s.drafts = &drafts{tail: make([]step.Token, 1+config.MaxTokens)}
+	s.drafts = &drafts{tail: make([]step.Token, 1+config.MaxTokens), rows: make([]step.Token, 0, step.MaxDecodeRows)}
 	if s.guide != nil {
 		s.drafts.steered = make([]step.Sampling, config.MaxTokens)
 	}
@@ -60,7 +61,7 @@ func (c *Core) speculate(i int, chunk *step.Chunk, budget int) {
 	d, s := &c.draft, c.queue.running[i]
 	if s.drafts.resident != nil {
 		c.shapeSelf(s, chunk, func() int {
-			return max(0, min(budget, c.MaxSampled()-d.sampled)-1-c.queue.decodingAfter(i, d))
+			return max(0, min(budget, c.MaxSampled()-d.sampled)-len(chunk.Tokens)-c.queue.decodingAfter(i, d))
 		})
 	}
 	if s.guesses() || s.drafted() > 0 {
@@ -112,9 +113,9 @@ func (c *Core) copyMatch(s *Sequence, draft []step.Token) {
 	}
 }
 
-// roomForDraft returns how many of some draft tokens a sequence has use and pages for. It takes only pages that nobody needs.
+// roomForDraft returns how many of some draft tokens a sequence has use, pages and states for. It takes only pages that nobody needs.
 func (c *Core) roomForDraft(s *Sequence, tokens int) int {
-	tokens = min(tokens, s.limit-len(s.tokens)-1)
+	tokens = c.statesForDraft(s, min(tokens, s.limit-len(s.tokens)-1))
 	if len(s.tokens)+tokens > s.room {
 		c.placement.reserveSpare(s, len(s.tokens)+tokens, c.queue.totals.sequences*len(c.Layout.Groups))
 	}
@@ -148,16 +149,20 @@ func (c *Core) Speculate(lengths []int) {
 // verify adds a sequence's first draft tokens to its chunk, as far as its guide allows them, and returns how many.
 func (c *Core) verify(s *Sequence, chunk *step.Chunk, tokens int) int {
 	drafts := s.drafts
+	tokens = c.statesForDraft(s, tokens) // an earlier draft may have taken the last spare
 	for n := 1; s.guide != nil && n <= tokens; n++ {
 		steered := s.steerDraft(n)
 		if !steered {
 			tokens = n - 1
 		}
 	}
-	drafts.tail[0] = s.tokens[s.stored]
+	if tokens > 0 {
+		c.states.startDraft(s, chunk)
+	}
+	drafts.rows = append(append(drafts.rows[:0], chunk.Tokens...), drafts.tail[1:1+tokens]...)
 	drafts.step.Tokens = tokens
 	drafts.step.Steered = drafts.steered[:min(tokens, len(drafts.steered))]
-	chunk.Tokens, chunk.Spans, chunk.Draft = drafts.tail[:1+tokens], s.spans, &drafts.step
+	chunk.Tokens, chunk.Spans, chunk.Draft = drafts.rows, s.spans, &drafts.step
 	s.inFlight += tokens
 	return tokens
 }
@@ -169,12 +174,13 @@ func (s *Sequence) steerDraft(n int) bool {
 }
 
 // accept goes through a draft whose sequence has just emitted the draw before it. While the last draw equals the next draft
-// token, that token's row counts as stored, and its draw is emitted.
+// token, that token's row counts as stored, unless the sequence has a state, and its draw is emitted.
 func (c *Core) accept(s *Sequence, draws []step.Sample, streamed bool) {
 	counts, drafts := &c.counts.Drafts, s.drafts
 	counts.Drafts++
 	counts.Tokens += uint64(len(draws))
-	for i := 0; i < len(draws) && !s.ended; i++ {
+	var i int
+	for ; i < len(draws) && !s.ended; i++ {
 		hit := drafts.tail[1+i] == s.tokens[len(s.tokens)-1]
 		if drafts.step.Drafter == step.Self {
 			c.self.count(s, hit)
@@ -182,11 +188,16 @@ func (c *Core) accept(s *Sequence, draws []step.Sample, streamed bool) {
 			c.proposals.count(s, hit)
 		}
 		if !hit {
-			return
+			break
 		}
 		counts.Accepted[i]++
 		c.countReads(s, streamed)
-		c.advanceStored(s, 1)
+		if s.state == 0 {
+			c.advanceStored(s, 1)
+		}
 		c.take(s, &draws[i])
+	}
+	if s.state != 0 {
+		c.endDraft(s, i)
 	}
 }

@@ -68,17 +68,21 @@ func selfAdvice(sequences, length int, together bool) step.SelfAdvice {
 }
 
 // runChunk is the executor and the model, for a chunk that may speculate.
-func runChunk(t *testing.T, c *Core, kv fakeKV, chunk *step.Chunk, rng *rand.Rand) step.Result {
+func runChunk(t *testing.T, c *Core, kv fakeKV, states fakeStates, chunk *step.Chunk, rng *rand.Rand) step.Result {
 	result, s := step.Result{Sequence: chunk.Sequence}, c.queue.index.all[chunk.Sequence]
 	if slices.ContainsFunc(chunk.Spans, func(span step.Span) bool { return c.Lost(span.Place) }) {
 		result.Outcome = step.Failed
+		states.spoil(*chunk)
 		return result
 	}
 	draw := func(tokens []step.Token, sampling *step.Sampling) step.Sample {
 		return step.Sample{Choice: step.Choice{Token: drawFrom(tokens, sampling)}}
 	}
 	if d := chunk.Draft; d != nil && d.Guess > 0 {
-		tokens := slices.Concat(s.tokens[:s.stored], s.drafts.tail[:d.Guess])
+		tokens := slices.Concat(s.tokens, s.drafts.tail[1:d.Guess])
+		if !slices.Equal(tokens[chunk.Position:], chunk.Tokens) || c.States > 0 && !states.run(*chunk, tokens) {
+			t.Fatalf("sequence %d guesses from tokens or a state that are not its own", s.id)
+		}
 		if !kv.resident(c.Layout, chunk.Spans, chunk.Position, tokens) {
 			t.Fatalf("sequence %d guesses from KV that is not its own", s.id)
 		}
@@ -90,6 +94,9 @@ func runChunk(t *testing.T, c *Core, kv fakeKV, chunk *step.Chunk, rng *rand.Ran
 	tokens := slices.Concat(s.tokens[:chunk.Position], chunk.Tokens)
 	if !kv.run(c.Layout, *chunk, tokens) || chunk.Draft != nil && !kv.resident(c.Layout, chunk.Draft.Resident, chunk.Position, tokens) {
 		t.Fatalf("sequence %d has KV that is not its own", s.id)
+	}
+	if c.States > 0 && !states.run(*chunk, tokens) {
+		t.Fatalf("sequence %d starts from a state that is not its own", s.id)
 	}
 	known := len(tokens) - chunk.Drafted()
 	if chunk.Sampling != nil {
@@ -109,30 +116,31 @@ func runChunk(t *testing.T, c *Core, kv fakeKV, chunk *step.Chunk, rng *rand.Ran
 }
 
 func TestDraftsChangeNoTokenAndBalanceTheAccounts(t *testing.T) {
-	for _, windows := range [][]int{{0}, {0, 70}, {100}} {
+	for i, windows := range [][]int{{0}, {0, 70}, {100}, {0}, {0}, {0}} {
+		states := []int{0, 0, 0, 5, 12, 40}[i]
 		var total step.DraftStats
 		var guesses, fetches int
 		for seed := range uint64(24) {
-			t.Run(fmt.Sprint(windows, seed), func(t *testing.T) {
-				stats, g, f := draftAtRandom(t, withWindows(windows...), seed)
+			t.Run(fmt.Sprint(windows, states, seed), func(t *testing.T) {
+				stats, g, f := draftAtRandom(t, withWindows(windows...), states, seed)
 				total.Tokens, total.Accepted[0], total.Accepted[3] = total.Tokens+stats.Tokens, total.Accepted[0]+stats.Accepted[0], total.Accepted[3]+stats.Accepted[3]
 				guesses, fetches = guesses+g, fetches+f
 			})
 		}
 		if total.Accepted[0] < 500 || total.Accepted[3] < 50 || guesses < 500 || fetches < 50 {
-			t.Errorf("windows %v: only %+v, %d guesses and %d fetches", windows, total, guesses, fetches)
+			t.Errorf("windows %v, %d states: only %+v, %d guesses and %d fetches", windows, states, total, guesses, fetches)
 		}
 	}
 }
 
-func draftAtRandom(t *testing.T, layout *step.Layout, seed uint64) (_ step.DraftStats, guesses, fetches int) {
+func draftAtRandom(t *testing.T, layout *step.Layout, stateCount int, seed uint64) (_ step.DraftStats, guesses, fetches int) {
 	rng, groups := rand.New(rand.NewPCG(seed, 1)), len(layout.Groups)
 	speculation := step.Speculation{
 		Drafters: step.Drafters(1 + seed%3), MaxTokens: []int{1, 4, 7, step.MaxDraft}[seed%4], FixedLength: true, LookupMin: 1, LookupMax: 4, ResidentTokens: 160,
 	}
-	config := Config{Layout: layout, MaxSeqs: 1 + rng.IntN(6), MaxRows: 4 + rng.IntN(100), Mode: Mode(seed / 3 % 3), Ratio: 0.9, Caches: seed%5 > 0, Relays: true, Speculation: speculation}
+	config := Config{Layout: layout, States: stateCount, MaxSeqs: 1 + rng.IntN(6), MaxRows: 4 + rng.IntN(100), Mode: Mode(seed / 3 % 3), Ratio: 0.9, Caches: seed%5 > 0, Relays: true, Speculation: speculation}
 	c := New(config, []int{layout.Footprint(330) + rng.IntN(8*groups), 20 * groups, 12 * groups})
-	advisor, kv := &fixedAdvisor{wanted: 3, swaps: true, saves: true}, fakeKV{}
+	advisor, kv, states := &fixedAdvisor{wanted: 3, swaps: true, saves: true}, fakeKV{}, fakeStates{}
 	c.Advisor = advisor
 	advice := selfAdvice(4, speculation.MaxTokens, false)
 	var open int
@@ -187,6 +195,12 @@ func draftAtRandom(t *testing.T, layout *step.Layout, seed uint64) (_ step.Draft
 		for i := range work.Chunks {
 			chunk := &work.Chunks[i]
 			rows, sampled = rows+len(chunk.Tokens), sampled+chunk.Sampled()
+			if chunk.Decodes {
+				sampled += len(chunk.Tokens) - chunk.Sampled()
+			}
+			if chunk.Decodes && len(chunk.Tokens) > step.MaxDecodeRows {
+				t.Fatalf("a chunk decodes %d rows", len(chunk.Tokens))
+			}
 			if chunk.Decodes && chunk.Offloaded() && rng.IntN(8) == 0 {
 				decision.Assignments[i] = step.SitsOut
 			}
@@ -210,7 +224,7 @@ func draftAtRandom(t *testing.T, layout *step.Layout, seed uint64) (_ step.Draft
 			if chunk.Draft != nil && chunk.Draft.Guess > 0 {
 				guesses++
 			}
-			results = append(results, runChunk(t, c, kv, &chunk, rng))
+			results = append(results, runChunk(t, c, kv, states, &chunk, rng))
 			return true
 		})
 		c.Commit(results)
@@ -303,6 +317,28 @@ func TestDraftingDoesNotAllocate(t *testing.T) {
 	})
 	if allocs != 0 || c.counts.Drafts.Drafts == 0 {
 		t.Errorf("%v allocations for %d drafts", allocs, c.counts.Drafts.Drafts)
+	}
+}
+
+func TestASequenceThatDraftsLeavesSnapshotsAndDoesNotAllocate(t *testing.T) {
+	speculation := step.Speculation{Drafters: step.NGram, MaxTokens: 6, FixedLength: true, LookupMin: 1, LookupMax: 4}
+	c := New(Config{Layout: oneGroup, States: 16, MaxSeqs: 1, MaxRows: 64, Caches: true, Speculation: speculation}, []int{100})
+	c.Submit(&step.Request{Prompt: make([]step.Token, 9), Sink: discard}, 2000)
+	results, samples, lengths := make([]step.Result, 1), make([]step.Sample, 7), make([]int, 1)
+	allocs := testing.AllocsPerRun(1, func() {
+		for range 80 {
+			for _, offer := range c.Schedule(step.Advice{}, false).Offers {
+				lengths[0] = offer.Tokens
+			}
+			c.Speculate(lengths)
+			chunk := &c.Plan(&step.Decision{}).Chunks[0]
+			results[0] = step.Result{Sequence: chunk.Sequence, Sample: &samples[0], Draws: samples[1:][:chunk.Drafted()]}
+			c.Commit(results)
+		}
+	})
+	s := c.queue.running[0]
+	if resumable := c.states.resumable(s, s.named) * step.PageTokens; s.stored < 1050 || resumable < s.stored-draftedSnapshotTokens || allocs != 0 && !race.Enabled {
+		t.Errorf("%d tokens are stored, with a snapshot at %d, and %v allocations", s.stored, resumable, allocs)
 	}
 }
 

@@ -36,6 +36,9 @@ type stateHolder struct {
 	source step.StateID // the snapshot that its next stored row starts from, unless that is its own state
 	taking [2]snapshot  // by its chunks in flight, earliest first
 
+	spare   step.StateID // while it drafts
+	guesses int          // that have gone through that
+
 	// It leaves snapshots where it parts from other requests, and near the end of its prompt. 0 is nowhere.
 	branch, prompt int
 	latest         int // where it took the last of any others, each of which replaces the one before
@@ -215,7 +218,7 @@ func (t *states) release(s *Sequence) {
 }
 
 // heldBy lists the states to which a sequence has a reference, and zeros.
-func (t *states) heldBy(s *Sequence) [4]step.StateID {
+func (t *states) heldBy(s *Sequence) [5]step.StateID {
 	h := &t.holders[s.state]
-	return [...]step.StateID{s.state, h.source, h.taking[0].state, h.taking[1].state}
+	return [...]step.StateID{s.state, h.source, h.spare, h.taking[0].state, h.taking[1].state}
 }
