@@ -91,7 +91,7 @@ func (c *Core) lookUp(s *Sequence) (h *hit, ready bool) {
 
 func (c *Core) chooseTier(s *Sequence, h *hit) Tier {
 	if c.Mode == ByRatio {
-		return c.placement.tierByRatio(s)
+		return c.placement.tierByRatio(s, &c.mover)
 	}
 	return c.balancer.tierFor(s, h)
 }

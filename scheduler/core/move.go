@@ -14,6 +14,7 @@ type move struct {
 	copies  []step.PageID // of the pages that leave, in the order of their spans
 	spans   []step.Span   // scratch
 	pending int           // parts that have not been reported on
+	frees   int           // originals that no other sequence holds
 	failed  bool
 }
 
@@ -30,6 +31,16 @@ type mover struct {
 
 func (v *mover) sweep() {
 	v.moving = slices.DeleteFunc(v.moving, func(s *Sequence) bool { return s.moving == nil })
+}
+
+// freeing returns how many pages of a tier the moves under way will free.
+func (v *mover) freeing(t Tier) (pages int) {
+	for _, s := range v.moving {
+		if s.moving != nil && s.moving.from&t != 0 {
+			pages += s.moving.frees
+		}
+	}
+	return pages
 }
 
 // duplicates reports whether a page that a sequence would have to copy to a tier is already on its way there.
@@ -72,6 +83,9 @@ func (v *mover) start(s *Sequence, from Tier, to step.Place) {
 			pool.Retain(page)
 		}
 		m.copies = append(m.copies, page)
+		if p.pools.at[held.place].Refs(held.page) == 1 {
+			m.frees++
+		}
 	}
 	copies := m.copies
 	for _, span := range s.spans {

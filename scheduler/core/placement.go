@@ -75,8 +75,9 @@ func (p *placement) empties(place step.Place) bool {
 }
 
 // tierByRatio places a sequence as a whole, so that the others need not wait for
-// a worker. It takes the side that brings the reads closest to the ratio.
-func (p *placement) tierByRatio(s *Sequence) Tier {
+// a worker. It takes the side that brings the reads closest to the ratio. A sequence
+// that is moving has pages on both sides, and counts only where it is going.
+func (p *placement) tierByRatio(s *Sequence, moves *mover) Tier {
 	ratio := p.config.Ratio
 	switch ratio {
 	case 0:
@@ -86,7 +87,8 @@ func (p *placement) tierByRatio(s *Sequence) Tier {
 	}
 	pages, room := p.pools.capacity(Anywhere)
 	workerPages, workerRoom := p.pools.capacity(OnWorkers)
-	shortfall := p.tokensIn(ratio*float64(pages-room)-float64(workerPages-workerRoom)) + p.debt/repaySteps
+	held, onWorkers := pages-room-moves.freeing(Anywhere), workerPages-workerRoom-moves.freeing(OnWorkers)
+	shortfall := p.tokensIn(ratio*float64(held)-float64(onWorkers)) + p.debt/repaySteps
 	if shortfall+(ratio-0.5)*p.config.Layout.Visible(float64(len(s.tokens))) >= 0 {
 		return OnWorkers
 	}
