@@ -57,11 +57,13 @@ type speculationSettings struct {
 	draft draftModelConfig
 }
 
-// parseSpeculation runs after parsePlacement.
+// parseSpeculation runs after parsePlacement and parseKVFormat.
 func (s *settings) parseSpeculation() (err error) {
 	var c speculativeConfig
 	switch text := strings.TrimSpace(s.SpeculativeConfig); {
 	case text == "none":
+		return nil
+	case isAuto(text) && s.kvFormat == step.KVInt8: // a rejected key could coarsen the scales of its page
 		return nil
 	case isAuto(text):
 		// Whoever fixes a strategy or a ratio is comparing it with others, and what dummy weights accept says nothing.

@@ -160,6 +160,7 @@ func TestSpeculativeConfig(t *testing.T) {
 		{Config{SpeculativeConfig: "none"}, step.Speculation{}},
 		{Config{Strategy: "serial"}, step.Speculation{}},
 		{Config{OffloadRatio: "0.5"}, step.Speculation{}},
+		{Config{KVCacheDType: "int8"}, step.Speculation{}},
 		{Config{LoadFormat: "dummy"}, step.Speculation{}},
 		{Config{OffloadRatio: "1", SpeculativeConfig: "{}"}, both},
 		{

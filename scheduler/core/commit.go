@@ -57,6 +57,9 @@ func (c *Core) commit(result *step.Result) {
 	default:
 		c.store(s)
 	}
+	if len(result.Draws) > 0 {
+		s.markConfirming(result)
+	}
 	finite := s.cancelled || s.takeScores(first, result.Scores)
 	switch {
 	case s.cancelled:

@@ -173,6 +173,15 @@ func (s *Sequence) steerDraft(n int) bool {
 	return s.guide.SteerDraft(s.drafts.tail[1:1+n], &s.drafts.steered[n-1])
 }
 
+// markConfirming sets More in each of a result's draws that equals the draft token after its row.
+func (s *Sequence) markConfirming(result *step.Result) {
+	draw := result.Sample
+	for i := range result.Draws {
+		draw.More = draw.Token == s.drafts.tail[1+i]
+		draw = &result.Draws[i]
+	}
+}
+
 // accept goes through a draft whose sequence has just emitted the draw before it. While the last draw equals the next draft
 // token, that token's row counts as stored, unless the sequence has a state, and its draw is emitted.
 func (c *Core) accept(s *Sequence, draws []step.Sample, streamed bool) {
