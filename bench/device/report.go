@@ -35,6 +35,7 @@ type Result struct {
 	OffloadRatio float64 `json:"offload_ratio"`
 	NCPUMoE      int     `json:"n_cpu_moe,omitempty"`
 	TopP         float64 `json:"top_p,omitempty"`
+	DraftTokens  int     `json:"draft_tokens,omitempty"`
 	KVTokens     int     `json:"device_kv_tokens,omitempty"`
 
 	Ceilings *Ceilings `json:"ceilings"`
@@ -108,6 +109,9 @@ func (r *Result) judge() {
 	} else if beaten {
 		note("Prefill beat the matmul ceiling, which is therefore too low: the device was busy or throttled, or --matmul-size is too small.")
 	}
+	if r.DraftTokens > 0 {
+		note("Each sequence verifies a draft of %d tokens in every step. All are forced to be right, so tokens/s is an upper bound.", r.DraftTokens)
+	}
 	switch {
 	case r.Hardware != onGPU:
 		note("%s", notAGPU[r.Hardware])
@@ -116,6 +120,8 @@ func (r *Result) judge() {
 	case r.Model == "":
 	case r.Model != targetShape:
 		note("The targets are stated for %s, so nothing is judged.", targetShape)
+	case r.DraftTokens > 0:
+		note("The targets are stated for steps without drafts, so nothing is judged.")
 	case r.OffloadRatio > 0:
 		note("The ceilings do not bound a step that waits for workers, so nothing is judged.")
 	default:

@@ -21,6 +21,15 @@ func randomRequest(rng *rand.Rand, vocab, promptTokens, maxTokens int, topP floa
 	}
 }
 
+// repeatLast has a request's prompt end in one token over and over, and its answer go on so. Every n-gram draft is then accepted.
+func repeatLast(r *step.Request) {
+	tail := r.Prompt[max(0, len(r.Prompt)-repeatedTail):]
+	for i := range tail {
+		tail[i] = tail[0]
+	}
+	r.Sampling.Edits = []step.Edit{{Token: tail[0], Penalty: 1, Bias: 1e30}}
+}
+
 // group is the Finish of requests that are waited for together.
 type group struct {
 	open sync.WaitGroup

@@ -174,10 +174,11 @@ func (r *run) measure(ctx context.Context, dir string) error {
 		r.result.Notes = append(r.result.Notes, fmt.Sprintf("With --n-cpu-moe %d, the host's bytes and arithmetic count toward the device's ceilings.", r.result.NCPUMoE))
 	}
 	r.result.KVCacheDType, r.result.OffloadRatio, r.result.TopP = format.String(), r.OffloadRatio, r.TopP
+	r.result.DraftTokens = r.DraftTokens
 	engineConfig := scheduler.Config{
 		Model: dir, LoadFormat: "dummy", DType: w.dtype.String(), Device: r.target.flag(), EnforceEager: r.EnforceEager, Workers: "none",
-		DeviceKVTokens: r.kvTokens(), MaxModelLen: r.longest(), MaxNumSeqs: r.sequences(), MaxNumBatchedTokens: r.rows(), Log: r.log,
-		KVCacheDType: r.KVCacheDType, NCPUMoE: fmt.Sprint(r.hostLayers()), StreamExperts: r.StreamExperts,
+		DeviceKVTokens: r.kvTokens(), MaxModelLen: r.longest(), MaxNumSeqs: r.decodeRows(), MaxNumBatchedTokens: r.rows(), Log: r.log,
+		KVCacheDType: r.KVCacheDType, NCPUMoE: fmt.Sprint(r.hostLayers()), StreamExperts: r.StreamExperts, SpeculativeConfig: r.speculation(),
 	}
 	if r.OffloadRatio > 0 { // serial hides no round trip
 		engineConfig.Workers, engineConfig.Command = "", r.Command
@@ -193,6 +194,7 @@ func (r *run) measure(ctx context.Context, dir string) error {
 // steps times prefill and then each batch size, and adds each figure to the result as it comes.
 func (r *run) steps(ctx context.Context, service step.Service, w work) error {
 	result, t := r.result, newTimer(service, w, float32(r.TopP))
+	t.drafted = r.DraftTokens
 	result.KVTokens = service.Device().KVTokens
 	prefill, err := t.prefill(ctx, r.PrefillTokens)
 	if err != nil {

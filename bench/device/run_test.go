@@ -66,6 +66,20 @@ func TestDeviceReportsFiguresThatAddUp(t *testing.T) {
 	}
 }
 
+func TestAStepVerifiesItsDrafts(t *testing.T) {
+	cfg := smallDevice()
+	cfg.DraftTokens = 7
+	r, err := Run(t.Context(), cfg, zap.NewNop())
+	if err != nil {
+		t.Fatal(err)
+	}
+	for _, d := range r.Decode { // a step is timed only if it gave every sequence eight tokens
+		if d.Steps != cfg.DecodeSteps || math.Abs(d.TokenRate*d.Median/1e3/float64(d.Batch)-8) > 1e-6 || d.ContextTokens/d.Batch < cfg.Context+8*warmSteps {
+			t.Errorf("%+v", d)
+		}
+	}
+}
+
 func TestAnInterruptedDeviceRunReportsWhatItHas(t *testing.T) {
 	ctx, cancel := context.WithCancel(t.Context())
 	defer cancel()

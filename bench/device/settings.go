@@ -34,6 +34,7 @@ type Config struct {
 	KVCacheDType string
 	OffloadRatio float64 // above 0, child workers hold this share of the KV
 	TopP         float64
+	DraftTokens  int      // above 0, each decoding sequence verifies so many in every step
 	Command      []string // the nearkv program, for child workers
 
 	// These are the engine's flags, but no expert goes to the host unless they say so.
@@ -82,6 +83,7 @@ func within(flag string, value, most int) error {
 func check(cfg Config) error {
 	errs := []error{
 		within("--context", cfg.Context, maxContext), within("--decode-steps", cfg.DecodeSteps, maxSteps),
+		within("--draft-tokens", cfg.DraftTokens, step.MaxDraft),
 		within("--prefill-tokens", cfg.PrefillTokens, maxPrefill), within("--n-cpu-moe", cfg.NCPUMoE, checkpoint.MaxLayers),
 	}
 	if cfg.CPUMoE && cfg.NCPUMoE != 0 {
@@ -111,6 +113,9 @@ func check(cfg Config) error {
 	if !(cfg.TopP >= 0 && cfg.TopP <= 1) {
 		errs = append(errs, fmt.Errorf("--top-p %v: use a number above 0 and at most 1", cfg.TopP))
 	}
+	if cfg.DraftTokens > 0 && (cfg.CeilingsOnly || cfg.Context > 0 && cfg.Context < repeatedTail) {
+		errs = append(errs, fmt.Errorf("--draft-tokens needs a --context of at least %d, and no --ceilings-only", repeatedTail))
+	}
 	sized := len(cfg.BatchSizes) > 0 || cfg.Context != 0 || cfg.DecodeSteps != 0 || cfg.PrefillTokens != 0
 	if cfg.CeilingsOnly && (sized || cfg.EnforceEager || cfg.KVCacheDType != "" || cfg.OffloadRatio != 0 || cfg.TopP != 0) {
 		errs = append(errs, errors.New("--ceilings-only runs no model: drop --batch-sizes, --context, --decode-steps, --prefill-tokens, "+
@@ -136,26 +141,40 @@ func withDefaults(cfg Config, on hardware) settings {
 
 func (s settings) sequences() int { return slices.Max(s.BatchSizes) }
 
+// decodeRows returns those of the largest batch, with its drafts.
+func (s settings) decodeRows() int { return s.sequences() * (1 + s.DraftTokens) }
+
+// speculation returns the engine's --speculative-config.
+func (s settings) speculation() string {
+	if s.DraftTokens == 0 {
+		return "none"
+	}
+	return fmt.Sprintf(`{"method": "ngram", "num_speculative_tokens": %d, "fixed_length": true}`, s.DraftTokens)
+}
+
 // rows returns the most rows in a step: the whole prefill, and room for prompts beside a decoding batch.
-func (s settings) rows() int { return max(s.PrefillTokens, min(s.Context, chunkRows), 2*s.sequences()) }
+func (s settings) rows() int {
+	return max(s.PrefillTokens, min(s.Context, chunkRows), 2*s.decodeRows())
+}
 
 // decodeTokens returns the length that a decoding sequence may reach. The first
 // of a batch already decodes while the others prefill.
 func (s settings) decodeTokens() int {
-	lead := s.sequences()*s.Context/(s.rows()-s.sequences()) + 1
-	return s.Context + lead + spareSteps + warmSteps + s.DecodeSteps
+	lead := s.sequences()*s.Context/(s.rows()-s.decodeRows()) + 1
+	return s.Context + (lead+spareSteps+warmSteps+s.DecodeSteps)*(1+s.DraftTokens)
 }
 
 func (s settings) longest() int { return max(s.decodeTokens(), s.PrefillTokens+1) }
 
 // kvTokens returns a pool in which nothing is preempted.
 func (s settings) kvTokens() int {
-	return step.PageTokens * max(s.sequences()*step.PagesFor(s.decodeTokens()), step.PagesFor(s.longest()))
+	spare := min(1, s.DraftTokens) // a draft leaves each sequence a page to grow into
+	return step.PageTokens * max(s.sequences()*(step.PagesFor(s.decodeTokens())+spare), step.PagesFor(s.longest()))
 }
 
 func (s settings) needs() needs {
 	return needs{
-		dtype: s.DType, longest: s.longest(), kvTokens: s.kvTokens(), rows: s.rows(), sequences: s.sequences(), hostLayers: s.hostLayers(),
+		dtype: s.DType, longest: s.longest(), kvTokens: s.kvTokens(), rows: s.rows(), sequences: s.decodeRows(), hostLayers: s.hostLayers(),
 		advice: "lower --batch-sizes, --context or --prefill-tokens",
 	}
 }

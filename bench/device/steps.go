@@ -18,6 +18,8 @@ const (
 	// If it gets further ahead than spareSteps, the batch is run again.
 	spareSteps = 16
 	maxTries   = 20
+	// repeatedTail is how often a prompt repeats its last token, for an n-gram to be found in it.
+	repeatedTail = 8
 )
 
 // timer times an engine's steps by the tokens that they yield.
@@ -25,6 +27,7 @@ type timer struct {
 	service step.Service
 	work    work
 	topP    float32
+	drafted int // tokens that a sequence verifies in each step
 	rng     *rand.Rand
 }
 
@@ -43,6 +46,7 @@ type sample struct {
 type batch struct {
 	group
 	work    work
+	drafted int
 	wanted  int   // samples, after which every request stops
 	lengths []int // [request]: its tokens so far
 	yielded int   // tokens since the last request's previous one
@@ -60,14 +64,14 @@ type sink struct {
 
 // Emit relies on the engine's serving requests in order: the last request's token ends
 // a step, and once that request has one, no prompt is left to prefill.
-func (s sink) Emit(*step.Sample, bool) (stop bool) {
+func (s sink) Emit(drawn *step.Sample, _ bool) (stop bool) {
 	s.lengths[s.index]++
 	s.yielded++
-	if s.index == len(s.lengths)-1 {
+	if s.index == len(s.lengths)-1 && !drawn.More {
 		now := time.Now()
 		if s.first.IsZero() {
 			s.first = now
-		} else if s.yielded == len(s.lengths) && len(s.samples) < s.wanted {
+		} else if s.yielded == len(s.lengths)*(1+s.drafted) && len(s.samples) < s.wanted {
 			taken := sample{seconds: now.Sub(s.latest).Seconds()}
 			for _, length := range s.lengths { // the token just drawn was not attended to
 				taken.contextTokens += length - 1
@@ -82,10 +86,13 @@ func (s sink) Emit(*step.Sample, bool) (stop bool) {
 
 // run submits fresh random prompts, which no cache can hold, and waits for their end.
 func (t timer) run(ctx context.Context, size, promptTokens, maxTokens, wanted int) (*batch, error) {
-	b := &batch{work: t.work, wanted: wanted, lengths: slices.Repeat([]int{promptTokens}, size), samples: make([]sample, 0, wanted)}
+	b := &batch{work: t.work, drafted: t.drafted, wanted: wanted, lengths: slices.Repeat([]int{promptTokens}, size), samples: make([]sample, 0, wanted)}
 	requests := make([]step.Request, size)
 	for i := range requests {
 		requests[i] = randomRequest(t.rng, t.work.Vocab, promptTokens, maxTokens, t.topP, sink{b, i})
+		if t.drafted > 0 {
+			repeatLast(&requests[i])
+		}
 	}
 	b.start = time.Now()
 	err := b.serve(ctx, t.service, requests)
@@ -118,7 +125,9 @@ func (t timer) decode(ctx context.Context, size int, s settings) (Decode, error)
 			return Decode{}, err
 		}
 		if len(b.samples) == b.wanted {
-			return summarise(b.samples[warmSteps:], size, t.work.weightBytes(size)), nil
+			decode := summarise(b.samples[warmSteps:], size, t.work.weightBytes(size*(1+t.drafted)))
+			decode.TokenRate *= float64(1 + t.drafted)
+			return decode, nil
 		}
 	}
 	return Decode{}, errors.New("the sequences never decoded together for long enough: run on a quieter host")

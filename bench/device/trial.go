@@ -127,6 +127,7 @@ func (r runner) measure(ctx context.Context, run Trial, until time.Time, most ti
 	config := scheduler.Config{
 		Model: r.dir, LoadFormat: "dummy", Device: r.cfg.Device, DeviceCPUs: r.cfg.DeviceCPUs, Strategy: run.Strategy, NCPUMoE: "0",
 		MaxModelLen: r.needs.longest, MaxNumSeqs: r.needs.sequences, MaxNumBatchedTokens: r.needs.rows, Command: r.cfg.Command, Log: r.log,
+		SpeculativeConfig: "none",
 	}
 	if run.Pool == restricted {
 		config.DeviceKVTokens = r.load.RestrictedTokens

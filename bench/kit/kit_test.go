@@ -25,7 +25,7 @@ func TestTheKitRunsToItsEndOnTheStandIn(t *testing.T) {
 	kit := unpack(t)
 	r := finish(t, command(t, filepath.Join(kit, "run.sh"), "--tiny"))
 	r.expect(t, 3, "partial", "host:passed ceilings:passed kernels:passed kernels-own-matmul:passed bench:passed bench-hand-off:passed "+
-		"transformers:skipped bench-quantised:passed bench-fp8:passed bench-eager:passed bench-own-matmul:passed peer-transformers:skipped peer-vllm:skipped strategies:passed")
+		"transformers:skipped bench-quantised:passed bench-fp8:passed bench-speculation:passed bench-eager:passed bench-own-matmul:passed peer-transformers:skipped peer-vllm:skipped strategies:passed")
 	for _, target := range []string{"target of 80%", "target of 70%", "target of under 5%", "target of 1.5x"} {
 		if _, last, _ := strings.Cut(r.console, "== report"); !strings.Contains(last, target) || !strings.Contains(r.page, target) {
 			t.Errorf("the report lacks %q\n%s", target, last)
@@ -58,7 +58,7 @@ func TestTheKitRunsToItsEndOnTheStandIn(t *testing.T) {
 				ok = ok && (run.Status == "cut_short" || run.Status == "complete" && run.Ratio > 0 && run.tookItsStrategy())
 			}
 		case "bench":
-			batches := cmp.Or(map[string]int{"bench": 6, "bench-hand-off": 2}[s.Name], 3)
+			batches := cmp.Or(map[string]int{"bench": 6, "bench-hand-off": 2, "bench-speculation": 2}[s.Name], 3)
 			waits := s.Result.Waits
 			ok = ok && s.Result.TopP == 0.9 && strings.HasPrefix(s.Result.KVFormat, "fp8") == (s.Name == "bench-fp8") &&
 				(waits.Idle > 0 && waits.RoundTrip > 0) == (s.Name == "bench-hand-off")

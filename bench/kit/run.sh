@@ -81,6 +81,9 @@ stage_transformers() {
 	need_device
 	python3 "$kit/random_checkpoint.py" model ${tiny:+--tiny}
 	python3 "$kit/accuracy.py" "$nearkv" model --device cuda --workers 1 --random-prompts --json "$result"
+	# In 16 bits, near ties keep tokens from being the same with and without drafts, so those are held to the same bar.
+	python3 "$kit/accuracy.py" "$nearkv" model --device cuda --workers 1 --random-prompts --ratios 1 \
+		--speculative-config '{"method": "self", "fixed_length": true, "num_speculative_tokens": 3, "resident_tokens": 160}'
 }
 
 # Its weights are llama.cpp's usual mix of 4 and 6 bits, and its decode is set against the ceiling for their encoded size.
@@ -89,6 +92,9 @@ stage_bench-quantised() { tag=:Q4_K_M bench --batch-sizes 1,8,32; }
 
 stage bench-fp8 25 50
 stage_bench-fp8() { bench --kv-cache-dtype fp8 --batch-sizes 1,8,32; }
+
+stage bench-speculation 20 40
+stage_bench-speculation() { bench --draft-tokens 7 --batch-sizes 1,8; }
 
 stage bench-eager 25 50
 stage_bench-eager() { bench --enforce-eager --batch-sizes 1,8,32; }
@@ -110,7 +116,7 @@ stage_peer-vllm() { time_peer vllm; }
 
 # It is last, so that it has whatever the others leave, and it plans its runs to end in time.
 # They share one calibration, made now and left nowhere.
-stage strategies 130 560
+stage strategies 107 560
 stage_strategies() {
 	need_device
 	XDG_CACHE_HOME=$PWD "$nearkv" bench strategies --device cuda --json --time-limit "$((limit - 10))s" \

@@ -42,7 +42,8 @@ type Result struct {
 	Objectives objectives `json:"goodput_objectives_ms"`
 	Trace      *Replayed  `json:"trace"` // nil for random prompts
 
-	Server *Server `json:"server"` // nil unless it has nearkv's metrics
+	Server  *Server `json:"server"` // nil unless it has nearkv's metrics
+	*Drafts         // nil unless it verified some
 
 	Interrupted bool     `json:"interrupted"`
 	Warnings    []string `json:"warnings"`
@@ -157,6 +158,9 @@ func (r *Result) WriteText(w io.Writer) error {
 	}
 	add("%-30s%10.2f", "Output tokens/s", r.OutputThroughput)
 	add("%-30s%10.2f", "Input and output tokens/s", r.TotalTokenThroughput)
+	if r.Drafts != nil {
+		lines = append(lines, r.Drafts.lines()...)
+	}
 	add("\n%-30s%10s %10s %10s %10s", "Milliseconds", "Mean", "P50", "P95", "P99")
 	for _, l := range r.latencies() {
 		if l.Distribution == nil {

@@ -45,11 +45,14 @@ func run(ctx context.Context, cfg Config, transport http.RoundTripper, progress 
 	start := time.Now()
 	outcomes := c.play(ctx, start, requests, meter.add)
 	elapsed := time.Since(start)
-	server, serverWarnings := stopWatching()
+	server, drafts, serverWarnings := stopWatching()
 	meter.close()
 	lag, lagWarnings := punctuality(outcomes)
 	result := newResult(c.cfg, start, summarize(outcomes, elapsed), slices.Concat(warnings, serverWarnings, lagWarnings))
-	result.Server, result.Lag = server, lag
+	result.Server, result.Drafts, result.Lag = server, drafts, lag
+	if drafts != nil && drafts.Accepted > 0 { // a trace's prompts are random too
+		result.Warnings = append(result.Warnings, loopWarning)
+	}
 	result.Goodput = result.Objectives.goodput(outcomes, result.DurationSeconds)
 	if summary != nil {
 		result.setTrace(cfg.Trace, *summary)

@@ -29,7 +29,7 @@ var errNotNearkv = errors.New("the page has no " + deviceMetric)
 // page is one reading of a server's metrics, by name.
 type page map[string]*dto.MetricFamily
 
-// scrape reads the /metrics beside the endpoint's /v1.
+// scrape reads the /metrics beside the endpoint's /v1: nearkv's, or those of a vLLM that speculates.
 func (c *client) scrape(ctx context.Context) (page, error) {
 	ctx, cancel := context.WithTimeout(ctx, scrapeTimeout)
 	defer cancel()
@@ -50,12 +50,12 @@ func (c *client) scrape(ctx context.Context) (page, error) {
 		return nil, withoutAddresses(err)
 	case len(text) > maxPageBytes:
 		return nil, fmt.Errorf("the page is larger than %d MiB", maxPageBytes>>20)
-	case !bytes.Contains(text, []byte(deviceMetric)): // then it need not even be Prometheus's format
+	case !bytes.Contains(text, []byte(deviceMetric)) && !bytes.Contains(text, []byte(draftsMetric)): // then it need not even be Prometheus's format
 		return nil, errNotNearkv
 	}
 	parser := expfmt.NewTextParser(model.UTF8Validation)
 	families, err := parser.TextToMetricFamilies(bytes.NewReader(text))
-	if err == nil && families[deviceMetric] == nil {
+	if err == nil && families[deviceMetric] == nil && families[draftsMetric] == nil {
 		err = errNotNearkv
 	}
 	return families, err

@@ -17,7 +17,11 @@ type Server struct {
 	WorkerKVTokens *float64 `json:"worker_kv_tokens"`
 	// The share of decode attention's context tokens that workers read; nil without decode steps.
 	OffloadRatio *float64 `json:"offload_ratio"`
-	GPU          *GPU     `json:"gpu"` // nil on the CPU device or without NVML
+	// The context tokens that workers read in decode, and how many generated tokens each read served. Without drafts that is 1.
+	WorkerReadTokens float64 `json:"worker_kv_tokens_read,omitempty"`
+	TokensPerRead    float64 `json:"tokens_per_worker_read,omitempty"`
+
+	GPU *GPU `json:"gpu"` // nil on the CPU device or without NVML
 
 	Time *StepTime `json:"step_seconds,omitempty"` // nil if no step ran, or the server restarted
 }
@@ -70,6 +74,9 @@ func (s *Server) lines() (lines []string) {
 	add("Device", s.Device, s.DType, s.Quantization)
 	add("KV pools (tokens)", show("%.0f on the device", s.KVTokens, 1), show("%.0f on workers", s.WorkerKVTokens, 1), s.KVCacheDType)
 	add("Offload ratio reached", show("%.3f", s.OffloadRatio, 1))
+	if s.TokensPerRead > 0 {
+		add("Tokens for each worker read", fmt.Sprintf("%.2f", s.TokensPerRead))
+	}
 	if t := s.Time; t != nil {
 		add("Time in steps (s)", fmt.Sprintf("device busy %.2f, waiting %.2f, idle %.2f; workers %.2f, transfer %.2f", t.DeviceBusy, t.DeviceWaiting, t.DeviceIdle, t.Workers, t.Transfer))
 	}

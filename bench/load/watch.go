@@ -12,16 +12,16 @@ import (
 
 const sampleInterval = time.Second
 
-// watch samples a nearkv server's metrics from now on. stop takes a last sample,
-// even after ctx has ended, and returns the server, nil if it is not nearkv, and warnings.
-func (c *client) watch(ctx context.Context) (stop func() (*Server, []string)) {
+// watch samples a server's metrics from now on. stop takes a last sample,
+// even after ctx has ended, and returns the server, nil if it is not nearkv, its drafts, and warnings.
+func (c *client) watch(ctx context.Context) (stop func() (*Server, *Drafts, []string)) {
 	first, err := c.scrape(ctx)
 	if err != nil {
 		var warnings []string
 		if !otherServer(err) && ctx.Err() == nil {
 			warnings = []string{fmt.Sprintf("the result names no device or KV pool, since /metrics could not be read (%v)", err)}
 		}
-		return func() (*Server, []string) { return nil, warnings }
+		return func() (*Server, *Drafts, []string) { return nil, nil, warnings }
 	}
 	w := &watcher{first: first, last: first}
 	sampling, cancel := context.WithCancel(ctx)
@@ -37,11 +37,18 @@ func (c *client) watch(ctx context.Context) (stop func() (*Server, []string)) {
 			}
 		}
 	})
-	return func() (*Server, []string) {
+	return func() (*Server, *Drafts, []string) {
 		cancel()
 		wg.Wait()
 		w.add(c.scrape(context.WithoutCancel(ctx)))
-		return w.result()
+		server, warnings := w.result()
+		if first[deviceMetric] == nil {
+			server = nil
+		}
+		if w.restarted {
+			return server, nil, warnings
+		}
+		return server, draftsBetween(first, w.last), warnings
 	}
 }
 
@@ -106,6 +113,9 @@ func (w *watcher) result() (s *Server, warnings []string) {
 		warnings = append(warnings, "the offload ratio is unknown: the server restarted during the run, or several share --base-url")
 	} else if device+worker > 0 {
 		s.OffloadRatio = new(worker / (device + worker))
+	}
+	if read := rise(w.first, w.last, "nearkv_worker_kv_tokens_read_total", ""); read > 0 && !w.restarted {
+		s.WorkerReadTokens, s.TokensPerRead = read, worker/read
 	}
 	spent := func(what, state string) float64 { return rise(w.first, w.last, "nearkv_"+what+"_seconds_total", state) }
 	t := StepTime{DeviceBusy: spent("device", "busy"), DeviceWaiting: spent("device", "waiting"), DeviceIdle: spent("device", "idle"), Workers: spent("worker", ""), Transfer: spent("transfer", "")}

@@ -104,6 +104,39 @@ GPU NUMA nodes                2, 10
 	}
 }
 
+func TestDraftsOfNearkvAndOfVLLM(t *testing.T) {
+	drafts := func(n int, engines ...string) (text string) {
+		for _, series := range []struct {
+			name, label string
+			rate        int
+		}{{"drafts", "", 10}, {"draft_tokens", "", 20}, {"accepted_tokens", "", 15}, {"accepted_tokens_per_pos", `,position="0"`, 10}, {"accepted_tokens_per_pos", `,position="1"`, 5}} {
+			for _, engine := range engines {
+				text += fmt.Sprintf("vllm:spec_decode_num_%s_total{engine=%q%s} %d\n", series.name, engine, series.label, 1000+n*series.rate/len(engines))
+			}
+		}
+		return text
+	}
+	for name, page := range map[string]func(int) string{
+		"nearkv": func(n int) string {
+			return cpuPage(0, 250*n, 64) + fmt.Sprintln("nearkv_worker_kv_tokens_read_total", 100*n) + drafts(2*n, "0")
+		},
+		"vLLM": func(n int) string { return drafts(2*n, "0", "1") },
+	} {
+		r, server, _ := watched(t, func(w http.ResponseWriter, n int) { say(w, page(n)) })
+		data, _ := json.Marshal(r)
+		var text strings.Builder
+		_ = r.WriteText(&text)
+		const want = `"spec_decode_num_drafts":60,"spec_decode_draft_tokens":120,"spec_decode_accepted_tokens":90,"spec_decode_acceptance_rate":75,` +
+			`"spec_decode_acceptance_length":2.5,"spec_decode_per_position_acceptance_rates":[1,0.5]`
+		if !strings.Contains(string(data), want) || !strings.Contains(text.String(), "75.0% of 120") || !strings.Contains(text.String(), "models loop") {
+			t.Errorf("%s:\n%s\n%s", name, data, &text)
+		}
+		if name == "nearkv" && !strings.Contains(server, `"tokens_per_worker_read":2.5`) || name == "vLLM" && server != "null" {
+			t.Errorf("%s: %s", name, server)
+		}
+	}
+}
+
 func TestServerFigures(t *testing.T) {
 	steady := func(n int) string { return cpuPage(100*n, 100*n, 64) }
 	for name, c := range map[string]struct {

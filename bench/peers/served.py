@@ -145,8 +145,8 @@ def check_idle(share: float) -> float:
 
 @contextlib.contextmanager
 def serve(nearkv: str, model: str, *flags: str, isa: str = "native") -> Iterator[Server]:
-    """Run a server with the defaults of a host that has no GPU."""
-    command = [nearkv, "serve", model, "--port=0", "--device=cpu", *flags]
+    """Run a server with the defaults of a host that has no GPU, but without drafts, which no peer is given."""
+    command = [nearkv, "serve", model, "--port=0", "--device=cpu", "--speculative-config=none", *flags]
     environment = {name: value for name, value in machine.NEARKV_ENVIRONMENT.items() if not name.endswith("_API_KEY")}
     environment |= {} if isa == "native" else {"NEARKV_ISA": isa}
     with machine.unpinned():

@@ -108,12 +108,13 @@ func (d *driver) summarise(seconds float64) {
 	if attended := stats.Device.AttendedTokens + stats.Workers.AttendedTokens; attended > 0 {
 		p.RatioReached = new(float64(stats.Workers.AttendedTokens) / float64(attended))
 	}
-	if drafts := &stats.Drafts; drafts.Drafts > 0 {
-		p.Drafts = &load.Drafts{Verified: int(drafts.Drafts), Tokens: int(drafts.Tokens)}
-		for _, n := range drafts.Accepted {
-			p.Drafts.Accepted += int(n)
+	var accepted, longest int
+	for position, n := range stats.Drafts.Accepted {
+		if n > 0 {
+			accepted, longest = accepted+int(n), position+1
 		}
 	}
+	p.Drafts = load.NewDrafts(int(stats.Drafts.Drafts), int(stats.Drafts.Tokens), accepted, stats.Drafts.Accepted[:longest])
 	t := stats.Times
 	p.Time = &load.StepTime{DeviceBusy: t.DeviceBusy, DeviceWaiting: t.DeviceWaiting, DeviceIdle: t.DeviceIdle, Workers: t.Workers, Transfer: t.Transfer, Experts: t.Experts}
 	p.WorkerKVTokens = (stats.Workers.FreePages + stats.Workers.CachedPages) * step.PageTokens

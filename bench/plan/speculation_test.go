@@ -16,7 +16,7 @@ func TestDraftsAreAcceptedAtTheAssumedRate(t *testing.T) {
 			c.Model, c.SpeculativeConfig, c.AcceptanceRate, c.OffloadRatio, c.DeviceKVTokens = "llama-3.2-1b", config, new(0.6), "1", 2048
 			c.Load.NumPrompts, c.Load.InputTokens, c.Load.OutputTokens = 4, 2100, 1000
 		}))
-		if got, want := r.strategies[1].Drafts.Length(), 1+0.6+0.36+0.216; !(math.Abs(got-want) < 0.1) {
+		if got, want := r.strategies[1].Drafts.Length, 1+0.6+0.36+0.216; !(math.Abs(got-want) < 0.1) {
 			t.Errorf("%s: a draft gives %.2f tokens, want %.2f", method, got, want)
 		}
 		if baseline := r.strategies[0].SpeculativeConfig; (baseline == config) != (method == "ngram") {

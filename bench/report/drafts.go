@@ -29,7 +29,7 @@ func (r *row) draftLength() string {
 		if one.Drafts == nil {
 			return nil
 		}
-		return new(one.Drafts.Length())
+		return &one.Drafts.Length
 	}).median) + " tokens a draft"
 }
 

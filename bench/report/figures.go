@@ -46,7 +46,7 @@ func stepTimes(r *device.Result) string {
 	if r.Waits != nil {
 		waits = r.Waits.Text()
 	}
-	return join("; ", prefill, when(len(decodes) > 0, "decode "+strings.Join(decodes, ", ")), waits, when(r.Error != "", "incomplete: "+r.Error))
+	return join("; ", prefill, when(len(decodes) > 0, "decode "+strings.Join(decodes, ", ")), when(r.DraftTokens > 0, "each row with a draft of "+count(r.DraftTokens, "token")), waits, when(r.Error != "", "incomplete: "+r.Error))
 }
 
 // lines lists each stage's step times, and then every target beside its figure.

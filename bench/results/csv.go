@@ -74,9 +74,9 @@ func (f *File) row(p Point) (r row) {
 	r.text("speculative_config", p.SpeculativeConfig)
 	r.optional("assumed_acceptance_rate", f.AssumedAcceptance)
 	drafts, known := deref(p.Drafts)
-	r.number("drafts", float64(drafts.Verified), known)
-	r.number("draft_tokens", float64(drafts.Tokens), known)
-	r.number("accepted_tokens", float64(drafts.Accepted), known)
+	r.number("spec_decode_num_drafts", float64(drafts.Verified), known)
+	r.number("spec_decode_draft_tokens", float64(drafts.Tokens), known)
+	r.number("spec_decode_accepted_tokens", float64(drafts.Accepted), known)
 	return r
 }
 

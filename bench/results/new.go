@@ -84,7 +84,7 @@ func (p *Point) Record(r *load.Result) {
 	p.Seconds, p.Completed, p.Failed, p.OutputThroughput = r.DurationSeconds, r.Completed, r.Failed, r.OutputThroughput
 	p.InputTokens, p.OutputTokens, p.CachedTokens = r.InputTokens, r.OutputTokens, r.CachedTokens
 	p.TTFT, p.TPOT, p.ITL, p.E2EL = NewLatency(r.TTFT), NewLatency(r.TPOT), NewLatency(r.ITL), NewLatency(r.E2EL)
-	p.Warnings = r.Warnings
+	p.Warnings, p.Drafts = r.Warnings, r.Drafts
 	server := r.Server
 	if server == nil {
 		return

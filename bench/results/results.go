@@ -82,8 +82,8 @@ type Point struct {
 	E2EL             *Latency `json:"e2el_ms"`
 
 	// SpeculativeConfig is the server's flag, or "" if that is not known. Drafts is nil if none was verified.
-	SpeculativeConfig string       `json:"speculative_config,omitempty"`
-	Drafts            *load.Drafts `json:"speculation,omitempty"`
+	SpeculativeConfig string `json:"speculative_config,omitempty"`
+	*load.Drafts
 
 	RatioReached *float64       `json:"offload_ratio_reached"`
 	Time         *load.StepTime `json:"step_seconds"`

@@ -53,6 +53,7 @@ func checkServeFlags(cfg Config) error {
 // args returns a server's own flags, and those of the user's that apply to it.
 func (e engine) args(user []Flag) []string {
 	args := []string{"--strategy=" + e.strategy, "--offload-ratio=" + e.ratio, "--workers=" + e.workers.flag}
+	args = append(args, "--"+speculationFlag+"="+e.speculation(user))
 	if e.depth > 0 {
 		args = append(args, "--delay-depth="+strconv.Itoa(e.depth))
 	}
@@ -61,7 +62,7 @@ func (e engine) args(user []Flag) []string {
 	}
 	for _, f := range user {
 		switch {
-		case f.Name == "workers":
+		case f.Name == "workers", f.Name == speculationFlag:
 		case f.Name == "tpot-slo" && e.strategy != auto:
 		case f.Name == "gpu-memory-utilization" && e.pool > 0:
 		case e.workers.count == 0 && slices.Contains(workerFlags, f.Name):

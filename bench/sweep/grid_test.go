@@ -59,9 +59,9 @@ func TestAServerGetsOnlyTheFlagsThatItTakes(t *testing.T) {
 		{Name: "dtype", Value: "half"}, {Name: "kv-cache-dtype", Value: "int8"}, {Name: "tpot-slo", Value: "1s"}, {Name: "gpu-memory-utilization", Value: "0.5"},
 	}
 	for e, want := range map[engine]string{
-		baseline(64):                             "--strategy=gpu-only --offload-ratio=0 --workers=none --device-kv-tokens=64 --dtype=half",
-		{"delayed", "1", workers{"2", 2}, 3, 64}: "--strategy=delayed --offload-ratio=1 --workers=2 --delay-depth=3 --device-kv-tokens=64 --dtype=half --kv-cache-dtype=int8",
-		{auto, auto, workers{auto, 1}, 0, 0}:     "--strategy=auto --offload-ratio=auto --workers=auto --dtype=half --kv-cache-dtype=int8 --tpot-slo=1s --gpu-memory-utilization=0.5",
+		baseline(64):                             "--strategy=gpu-only --offload-ratio=0 --workers=none --speculative-config=none --device-kv-tokens=64 --dtype=half",
+		{"delayed", "1", workers{"2", 2}, 3, 64}: "--strategy=delayed --offload-ratio=1 --workers=2 --speculative-config=none --delay-depth=3 --device-kv-tokens=64 --dtype=half --kv-cache-dtype=int8",
+		{auto, auto, workers{auto, 1}, 0, 0}:     "--strategy=auto --offload-ratio=auto --workers=auto --speculative-config=none --dtype=half --kv-cache-dtype=int8 --tpot-slo=1s --gpu-memory-utilization=0.5",
 	} {
 		if got := strings.Join(e.args(user), " "); got != want {
 			t.Errorf("got %s\nwant %s", got, want)
@@ -69,5 +69,21 @@ func TestAServerGetsOnlyTheFlagsThatItTakes(t *testing.T) {
 	}
 	if args := strings.Join(baseline(64).args([]Flag{{Name: "kv-cache-dtype", Value: "fp8"}}), " "); !strings.HasSuffix(args, "--kv-cache-dtype=fp8") {
 		t.Errorf("the baseline lost its FP8: %s", args)
+	}
+}
+
+func TestTheBaselineHasEveryDrafterThatNeedsNoWorker(t *testing.T) {
+	for given, want := range map[string][2]string{
+		"auto":                    {`{"method":"auto"}`, `{"method":"auto"}`},
+		`{"method":"ngram"}`:      {`{"method":"ngram"}`, `{"method":"ngram"}`},
+		`{"method":"self"}`:       {"none", `{"method":"self"}`},
+		`{"resident_tokens":512}`: {"{}", `{"resident_tokens":512}`},
+	} {
+		for i, e := range []engine{baseline(64), {"serial", "1", workers{"2", 2}, 0, 64}} {
+			args := strings.Join(e.args([]Flag{{Name: speculationFlag, Value: given}}), " ")
+			if strings.Count(args, speculationFlag) != 1 || !strings.Contains(args, speculationFlag+"="+want[i]) {
+				t.Errorf("%s gives %s", given, args)
+			}
+		}
 	}
 }

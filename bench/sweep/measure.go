@@ -49,6 +49,7 @@ func (s *sweep) measure(ctx context.Context, r run, p *results.Point) (err error
 		return fmt.Errorf("workers were down as the run ended (%d): see %s", down, logName)
 	}
 	p.Record(result)
+	p.SpeculativeConfig = r.speculation(s.cfg.ServeFlags)
 	if result.Failed > 0 {
 		p.Warnings = append(p.Warnings, result.Err().Error())
 	}

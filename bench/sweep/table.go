@@ -54,6 +54,9 @@ func writeTable(w io.Writer, g grid, loads []workload, points []results.Point) e
 	if err := table.Flush(); err != nil {
 		return err
 	}
+	if slices.ContainsFunc(points, func(p results.Point) bool { return p.Drafts != nil && p.Accepted > 0 }) {
+		text.WriteString("\nDrafts were accepted, on random prompts: real text may be slower.")
+	}
 	_, err := fmt.Fprint(w, text.String(), "\nMedians over repeats. Tokens are output tokens; gain is over gpu-only with the same pool and neighbour.\n")
 	return err
 }

@@ -61,6 +61,7 @@ A missed target does not change the exit status. An error or Ctrl-C reports what
 	f.IntVar(&cfg.NCPUMoE, "n-cpu-moe", 0, "the same for the first `N` layers")
 	f.StringVar(&cfg.StreamExperts, "stream-experts", "", "the `tokens` in a step from which those are copied to the GPU, or none (default auto)")
 	f.Float64Var(&cfg.TopP, "top-p", 0, "with which tokens are sampled; 1 turns it off (default 0.9)")
+	f.IntVar(&cfg.DraftTokens, "draft-tokens", 0, "time steps in which each sequence verifies a draft of so many tokens (default no speculation)")
 	f.IntSliceVar(&cfg.BatchSizes, "batch-sizes", nil, "sequences that decode together (default 1,2,4,8,16,32)")
 	f.IntVar(&cfg.Context, "context", 0, "tokens in each decoding sequence's prompt (default 1024 on a GPU, 128 on the CPU)")
 	f.IntVar(&cfg.DecodeSteps, "decode-steps", 0, "steps to time at each batch size (default 24)")

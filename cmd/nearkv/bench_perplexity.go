@@ -41,6 +41,7 @@ Every token but a sequence's first is scored. Run it twice to see what a lossy o
 	f.IntVar(&cfg.Context, "context", 1024, "tokens in each sequence")
 	jsonFlag(f, &asJSON)
 	engineFlags(f, &config)
+	config.SpeculativeConfig, f.Lookup("speculative-config").DefValue = "none", "none" // so that each token is a step of its own
 	cmd.MarkFlagsOneRequired("text-file")
 	return cmd
 }

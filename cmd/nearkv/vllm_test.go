@@ -89,6 +89,34 @@ func TestArgparseForms(t *testing.T) {
 	}
 }
 
+func TestSpeculationHasVLLMsSpellings(t *testing.T) {
+	const want = `m speculative-config={"method":"ngram","num_speculative_tokens":3}`
+	for _, line := range []string{
+		`m -sc {"method":"ngram","num_speculative_tokens":3}`,
+		"m --speculative-config.method ngram --speculative_config.num-speculative-tokens=3",
+		"m -sc.method ngram --spec-tokens 3 --spec-model None",
+		"m --spec-tokens 9 --spec-method ngram --spec-tokens 3",
+		"m --config " + configFile(t, "speculative-config:\n  method: ngram\n  num_speculative_tokens: 3\n"),
+		"m --spec-tokens 3 --config " + configFile(t, `speculative_config: '{"method": "ngram"}'`),
+		"m --config " + configFile(t, "spec-method: ngram\nspeculative-config.num_speculative_tokens: 3\n"),
+	} {
+		expectSettings(t, strings.Fields(line), want)
+	}
+	expectSettings(t, strings.Fields("m -sc none"), "m speculative-config=none")
+	expectSettings(t, strings.Fields("m --spec-model 123"), `m speculative-config={"model":"123"}`)
+	expectSettings(t, strings.Fields("m --speculative-model [ngram] --ngram-prompt-lookup-max 4 --speculative-draft-tensor-parallel-size 1"),
+		`m speculative-config={"model":"[ngram]","prompt_lookup_max":4}`)
+	for line, want := range map[string]string{
+		"m -sc.method ngram --spec-method self": "given another way too",
+		"m -sc none --spec-tokens 3":            "not a JSON object",
+		"m --spec-tokens three":                 "not a whole number",
+	} {
+		if _, err := parseServe(strings.Fields(line)...); err == nil || !strings.Contains(err.Error(), want) {
+			t.Errorf("%s gave %v: want %q", line, err, want)
+		}
+	}
+}
+
 func TestTokenCounts(t *testing.T) {
 	const bad = -1
 	for text, want := range map[string]int{

@@ -260,6 +260,13 @@ def observe(url: str) -> tuple[str, str, float, set[str]]:
     return info["name"], info["dtype"], share, set(re.findall(r'nearkv_steps_total\{strategy="(.*)"\} [1-9]', metrics))
 
 
+def accepted_tokens(url: str) -> float:
+    """Return how many tokens of drafts the server has accepted."""
+    with LOOPBACK.open(f"{url}/metrics") as reply:
+        metrics = reply.read().decode()
+    return sum(map(float, re.findall(r"vllm:spec_decode_num_accepted_tokens_total\{.*\} (\S+)", metrics)))
+
+
 def judge(reference: Reference, dtype: str, kv_dtype: str, answers: list[Answer]) -> tuple[bool, str]:
     """Return whether the answers meet the bar, and the figures."""
 
@@ -344,6 +351,7 @@ def main() -> None:
     parser.add_argument("--kv-cache-dtype", choices=KV_DTYPES, default="float16")
     parser.add_argument("--quantization", choices=["fp8"], help="quantise a 16-bit checkpoint at load")
     parser.add_argument("--cpu-moe", action="store_true", help="run the experts on the host")
+    parser.add_argument("--speculative-config", metavar="JSON", help="as for the server; some draft must be accepted")
     parser.add_argument("--ratios", nargs="+", default=["0", "0.5", "1"])
     parser.add_argument("--workers", nargs="+", default=["1", "2"])
     parser.add_argument("--strategies", nargs="+", help="run these, with a tight device pool, instead of the ratios")
@@ -373,13 +381,17 @@ def main() -> None:
         flags += ["--quantization", args.quantization] if args.quantization else []
         flags += ["--cpu-moe"] if args.cpu_moe else []
         flags += ["--device-kv-tokens", pool] if pool else []
+        flags += ["--speculative-config", args.speculative_config] if args.speculative_config else []
         with serve([args.nearkv, "serve", args.model, *flags]) as url:
             answers = sample_all(url, prompts, args.warm)
             name, served, share, strategies = observe(url)
+            accepted = accepted_tokens(url)
         # The bar is that of the dtype that ran: a T4 runs a bfloat16 checkpoint in float16.
         passed, figures = judge(reference, served, args.kv_cache_dtype, answers)
         passed &= ratio == "auto" or abs(share - float(ratio)) <= (0.2 if 0 < float(ratio) < 1 else 0)
         passed &= strategy == "auto" or strategy in strategies
+        if args.speculative_config not in {None, "none"}:
+            passed, figures = passed and accepted > 0, f"{accepted:.0f} draft tokens accepted, {figures}"
         if args.warm:
             cached = sum(a.cached for a in answers) / sum(map(len, prompts))
             passed, figures = passed and cached > 0.5, f"cached {cached:.2f}, {figures}"

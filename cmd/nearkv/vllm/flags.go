@@ -25,6 +25,7 @@ const (
 	accept                  // with no effect
 	refuse
 	split // into the keys of its JSON object
+	merge // into --speculative-config, as one of its keys
 )
 
 type flag struct {
@@ -48,6 +49,9 @@ func newSpellings(own *pflag.FlagSet) spellings {
 	flags := slices.Concat(parseGroups(accepted, accept), parseGroups(refused, refuse))
 	for _, name := range keyedFlags {
 		flags = append(flags, &flag{name: name, arity: one, treatment: split})
+	}
+	for name := range speculationKeys {
+		flags = append(flags, &flag{name: name, arity: one, treatment: merge})
 	}
 	own.VisitAll(func(f *pflag.Flag) {
 		passed := &flag{name: f.Name, arity: one}

@@ -50,7 +50,7 @@ func Parse(args []string, own *pflag.FlagSet) (Line, error) {
 		fromFile := slices.DeleteFunc(r.readConfig(path), func(o option) bool { return valuesOf(options, o.name) != nil })
 		options = append(lastUses(fromFile), options...)
 	}
-	options = r.splitKeys(options)
+	options = r.mergeSpeculation(r.splitKeys(options))
 
 	line := Line{Model: lastValue(options, "model")}
 	given := strings.NewReplacer("MODEL", line.Model, "REVISION", cmp.Or(lastValue(options, "revision"), "main"))

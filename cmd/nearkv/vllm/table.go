@@ -77,13 +77,11 @@ var refused = []group{
 	{"a server uses one GPU: start one for each GPU, and choose it with CUDA_VISIBLE_DEVICES", `
 		tensor-parallel-size=1 pipeline-parallel-size=1 decode-context-parallel-size=1 prefill-context-parallel-size=1 nnodes=1 node-rank=0
 		data-parallel-size=1 data-parallel-size-local=1 data-parallel-rank=0 data-parallel-start-rank=0 data-parallel-hybrid-lb
-		data-parallel-external-lb data-parallel-multi-port-external-lb enable-elastic-ep headless headless-client-handshake-address= device-ids=`},
+		data-parallel-external-lb data-parallel-multi-port-external-lb enable-elastic-ep headless headless-client-handshake-address= device-ids=
+		/ speculative-draft-tensor-parallel-size=1`},
 	{"quantisation and its scales come from the checkpoint, or from --quantization fp8", `quantization-config= / quantization-param-path=`},
 	{"nearkv loads no adapters: merge one into the model, and serve that", `
 		enable-lora lora-modules=... default-mm-loras= / enable-prompt-adapter prompt-adapters=...`},
-	{"give it as a key of --speculative-config", `
-		spec-method= spec-model= spec-tokens=
-		/ speculative-model= num-speculative-tokens= speculative-draft-tensor-parallel-size= ngram-prompt-lookup-max= ngram-prompt-lookup-min=`},
 	{"nearkv only generates text: it has no embeddings, scores or classes", `
 		runner=auto|generate convert=auto|none pooler-config= mm-encoder-only / task=auto|generate override-pooler-config=`},
 	{"only KV and experts leave the device: see --cpu-moe", `cpu-offload-gb=0 offload-group-size=0`},
@@ -149,6 +147,14 @@ var aliases = map[string]string{
 
 // keyedFlags take a JSON object whose keys are judged one by one.
 var keyedFlags = []string{"logging-config", "structured-outputs-config"}
+
+// speculationKeys are the flags that each stand for a key of --speculative-config. The last four are those of earlier releases.
+var speculationKeys = map[string]string{
+	"spec-method": "method", "spec-model": "model", "spec-tokens": "num_speculative_tokens",
+
+	"speculative-model": "model", "num-speculative-tokens": "num_speculative_tokens",
+	"ngram-prompt-lookup-max": "prompt_lookup_max", "ngram-prompt-lookup-min": "prompt_lookup_min",
+}
 
 // defaults are values with which vLLM does what nearkv does without the flag. A bare --hf-token is True.
 var defaults = map[string][]string{
