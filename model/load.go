@@ -12,9 +12,9 @@ import (
 // Model is a network whose weights and activations are on one device.
 type Model struct {
 	*network.Network
-	Layout *step.Layout
-	Delta  step.DeltaShape
-	Vocab  int
+	Layout            *step.Layout
+	Delta             step.DeltaShape
+	Vocab, HiddenCols int
 	// HeadShare is the weights of the output head, over those of all layers that a token goes through. It counts
 	// parameters, and not encoded bytes: it splits a measured time, and the split matters most in steps that arithmetic bounds.
 	HeadShare float64
@@ -51,13 +51,14 @@ func (c *Config) routing() device.Routing {
 func Load(ctx context.Context, dev device.Device, config device.Config, c *Config, w *Weights) (*Model, error) {
 	l := network.NewLoader(ctx, &c.Config, w.source, dev, config.MaxRows)
 	m := &Model{
-		Layout:    config.Layout,
-		Delta:     c.Delta,
-		Vocab:     c.Vocab,
-		HeadShare: float64(c.Vocab*c.Hidden) / float64(c.LayerParameters),
-		queue:     dev,
-		sampled:   l.Buffer(config.MaxSampled, c.Hidden, device.Values|device.Operand),
-		logits:    l.Buffer(config.MaxSampled, c.Vocab, device.Values),
+		Layout:     config.Layout,
+		Delta:      c.Delta,
+		Vocab:      c.Vocab,
+		HiddenCols: c.Hidden,
+		HeadShare:  float64(c.Vocab*c.Hidden) / float64(c.LayerParameters),
+		queue:      dev,
+		sampled:    l.Buffer(config.MaxSampled, c.Hidden, device.Values|device.Operand),
+		logits:     l.Buffer(config.MaxSampled, c.Vocab, device.Values),
 	}
 	for i, rows := range [step.SubBatches]int{config.MaxRows, config.MaxSampled} {
 		m.SubBatches[i] = newSubBatch(m, l, i, rows)

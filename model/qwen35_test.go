@@ -1,6 +1,11 @@
 package model
 
-import "testing"
+import (
+	"testing"
+
+	"github.com/nearkv/nearkv/internal/step"
+	"github.com/nearkv/nearkv/model/testmodel"
+)
 
 // The keys are as a Qwen3.5 is published, with full_attention_interval for its list of layer_types.
 func TestQwen35AsPublished(t *testing.T) {
@@ -33,5 +38,20 @@ func TestWhatQwen35LacksIsRefusedByName(t *testing.T) {
 	} {
 		_, err := parse(t, `{"model_type": "qwen3_5_moe_text", `+keys+`}`, "")
 		wantError(t, err, want)
+	}
+}
+
+func TestAnMTPHeadsExpertsStayOnTheDevice(t *testing.T) {
+	plain, err := ReadConfig(testmodel.Named(t, "qwen3.5-moe").Dir)
+	if err != nil {
+		t.Fatal(err)
+	}
+	with, err := plain.WithMTP()
+	if err != nil {
+		t.Fatal(err)
+	}
+	split := func(c *Config) Split { return Splits(c, Dummy(c, 0), step.Float16, false)[c.Layers] }
+	if a, b := split(plain), split(with); a.HostBytes != b.HostBytes || a.DeviceBytes >= b.DeviceBytes {
+		t.Errorf("%+v without a head, and %+v with one", a, b)
 	}
 }

@@ -14,6 +14,7 @@ import (
 	"github.com/nearkv/nearkv/internal/step"
 	"github.com/nearkv/nearkv/model/checkpoint"
 	"github.com/nearkv/nearkv/model/weights"
+	"github.com/nearkv/nearkv/model/wrapper"
 )
 
 // MatrixBytes returns the size of a model's matrices on a device, which keeps those that are not quantised in the given format.
@@ -29,6 +30,7 @@ func StepBytes(c *Config, w *Weights, dtype step.DType, rows int) (bytes int64) 
 	for _, t := range w.Tensors {
 		size := quant.Bytes(t.Values, dtype)
 		switch {
+		case wrapper.IsMTP(t.Name):
 		case t.Kind == weights.Expert:
 			experts += size
 		case t.Layout == weights.Vector, t.Kind == weights.LayerTable:

@@ -8,6 +8,7 @@ import (
 	"github.com/nearkv/nearkv/internal/quant"
 	"github.com/nearkv/nearkv/internal/step"
 	"github.com/nearkv/nearkv/model/weights"
+	"github.com/nearkv/nearkv/model/wrapper"
 )
 
 // Split divides a model's matrices between a device and the host, which has the experts of the first layers.
@@ -31,7 +32,7 @@ func (s Split) HostMemoryBytes() int64 {
 func Splits(c *Config, w *Weights, dtype step.DType, streamed bool) []Split {
 	experts := make([]int64, c.Layers)
 	for _, t := range w.Tensors {
-		if t.Kind == weights.Expert {
+		if t.Kind == weights.Expert && !wrapper.IsMTP(t.Name) { // an MTP head's stay on the device
 			layer, _ := strconv.Atoi(inLayer.FindStringSubmatch(t.Name)[1])
 			experts[layer] += quant.Bytes(t.Values, dtype)
 		}

@@ -9,6 +9,7 @@ import (
 	"github.com/nearkv/nearkv/internal/quant"
 	"github.com/nearkv/nearkv/model/network"
 	"github.com/nearkv/nearkv/model/weights"
+	"github.com/nearkv/nearkv/model/wrapper"
 )
 
 // Weights is a model's tensors, which may be read until Close.
@@ -19,9 +20,12 @@ type Weights struct {
 
 // Open maps a folder's safetensors files and checks them against a configuration.
 func Open(dir string, c *Config) (*Weights, error) {
-	source, err := weights.Open(dir, &c.Quantisation)
+	source, err := weights.Open(dir, &c.Quantisation, c.LoadsMTP)
 	if err != nil {
 		return nil, err
+	}
+	if c.LoadsMTP && !slices.ContainsFunc(source.Names(), wrapper.IsMTP) {
+		return nil, errors.Join(fmt.Errorf("%s: %w", dir, errNoMTP), source.Close())
 	}
 	inventory, err := network.Inspect(c.builder, &c.Config, source)
 	if err != nil {

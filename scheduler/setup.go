@@ -17,6 +17,7 @@ import (
 	"github.com/nearkv/nearkv/model"
 	"github.com/nearkv/nearkv/model/checkpoint"
 	"github.com/nearkv/nearkv/pipeline/controller"
+	"github.com/nearkv/nearkv/pipeline/drafter"
 	"github.com/nearkv/nearkv/pipeline/executor"
 	"github.com/nearkv/nearkv/scheduler/core"
 )
@@ -47,6 +48,7 @@ func (l *loop) setUp(ctx context.Context, s *settings, dir string, config *model
 		return err
 	}
 	l.setup = s.setup(m, l.info.MaxModelLen)
+	loadedOn := dev
 	experts, handsOff := dev.(*executor.HostExperts)
 	if handsOff {
 		dev = experts.Device
@@ -75,12 +77,22 @@ func (l *loop) setUp(ctx context.Context, s *settings, dir string, config *model
 			return fmt.Errorf("--speculative-config: the draft model %s: %w", s.speculation.model, err)
 		}
 	}
-	devicePages, err := l.sizeDevicePool(s, dev)
+	var head *drafter.MTP
+	if m.MTP != nil {
+		head, err = drafter.NewMTP(m, loadedOn, s.MaxNumSeqs, s.speculation.MaxTokens, now)
+		if err != nil {
+			return fmt.Errorf("the MTP head's hidden states: %w", err)
+		}
+	}
+	devicePages, mtpPages, err := l.sizeDevicePool(s, dev)
 	if err != nil {
 		return err
 	}
 	l.core = core.New(s.coreConfig(config, l.setup), append([]int{step.Device: devicePages}, workerPages...))
 	l.core.Proposer = proposer
+	if head != nil {
+		return l.startMTP(s, head, mtpPages)
+	}
 	return nil
 }
 
@@ -217,22 +229,32 @@ func (l *loop) logKVScales(format step.KVFormat, stored bool) {
 	}
 }
 
-// sizeDevicePool allocates the device's KV, and returns the pages that are left for sequences beside the stream buffer.
-func (l *loop) sizeDevicePool(s *settings, dev device.Device) (int, error) {
-	layout := l.setup.Layout
-	pages := layout.PoolPages(s.DeviceKVTokens)
+// sizeDevicePool allocates the device's KV, and returns the pages that are left for sequences beside the stream buffer, and those of an MTP head.
+func (l *loop) sizeDevicePool(s *settings, dev device.Device) (pages, mtpPages int, _ error) {
+	layout, hasMTP := l.setup.Layout, s.speculation.Drafters.Has(step.MTP)
+	pages = layout.PoolPages(s.DeviceKVTokens)
 	if pages == 0 {
 		spare, err := dev.SparePages(l.executor.Rehearse)
 		if err != nil {
-			return 0, err
+			return 0, 0, err
 		}
-		pages = max(len(layout.Groups), min(spare, s.fullPages(layout, l.info.MaxModelLen), layout.PoolPages(maxTokens)))
+		useful := s.fullPages(layout, l.info.MaxModelLen)
+		if hasMTP {
+			useful += useful/layout.Planes + 1
+		}
+		pages = max(len(layout.Groups), min(spare, useful, layout.PoolPages(maxTokens)))
+	}
+	if hasMTP {
+		pages, mtpPages = carveMTP(layout, pages)
+	}
+	if pages == 0 {
+		return 0, 0, fmt.Errorf("the device's one page of KV leaves none for the MTP head: raise %s", s.poolFlag)
 	}
 	if l.offloads {
 		pages, l.setup.StreamPages = l.executor.CarveStreamBuffer(pages)
 	}
-	if err := dev.NewPages(pages, l.setup.StreamPages); err != nil {
-		return 0, fmt.Errorf("%w: lower %s", err, s.poolFlag)
+	if err := dev.NewPages(pages, l.setup.StreamPages+mtpPages); err != nil {
+		return 0, 0, fmt.Errorf("%w: lower %s", err, s.poolFlag)
 	}
-	return pages, nil
+	return pages, mtpPages, nil
 }

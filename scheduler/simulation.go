@@ -42,6 +42,10 @@ func newSimulation(config Config, m *model.Config, rig *sim.Rig) (*Simulation, e
 	if s.speculation.Drafters.Has(step.DraftModel) {
 		return nil, errors.New("--speculative-config: a draft model cannot be simulated")
 	}
+	m, err = s.withMTP(m)
+	if err != nil {
+		return nil, err
+	}
 	v := &Simulation{Clock: sim.NewClock(rig.Seed), rig: rig}
 	if err := v.setUp(context.Background(), s, "", m, v, v.Now); err != nil {
 		return nil, err

@@ -112,7 +112,10 @@ func (s *settings) checkSpeculation(c speculativeConfig) (step.Speculation, erro
 	if c.Model != "" {
 		c.Method = cmp.Or(c.Method, "draft_model")
 	}
-	methods := map[string]step.Drafters{"auto": step.NGram | step.Self, "ngram": step.NGram, "self": step.Self, "draft_model": step.DraftModel}
+	methods := map[string]step.Drafters{
+		"auto": step.NGram | step.Self, "ngram": step.NGram, "self": step.Self, "draft_model": step.DraftModel,
+		"mtp": step.MTP, "qwen3_next_mtp": step.MTP, "qwen3_5_mtp": step.MTP, // vLLM's older names
+	}
 	p := step.Speculation{
 		Drafters: methods[cmp.Or(c.Method, "auto")], MaxTokens: *cmp.Or(c.Tokens, new(defaultDraft)), FixedLength: c.FixedLength,
 		LookupMin:      cmp.Or(c.LookupMin, min(defaultLookupMin, cmp.Or(c.LookupMax, defaultLookupMin))),
@@ -122,7 +125,7 @@ func (s *settings) checkSpeculation(c speculativeConfig) (step.Speculation, erro
 	offloads := s.ratio != 0 && (s.spawns || len(s.addresses) > 0)
 	switch {
 	case p.Drafters == 0:
-		return p, oneOf("method", c.Method, "auto", "ngram", "self", "draft_model")
+		return p, oneOf("method", c.Method, "auto", "ngram", "self", "draft_model", "mtp")
 	case p.MaxTokens < 1 || p.MaxTokens > step.MaxDraft:
 		return p, fmt.Errorf("num_speculative_tokens %d is out of range: use 1 to %d", p.MaxTokens, step.MaxDraft)
 	case c.LookupMin|c.LookupMax != 0 && !p.Drafters.Has(step.NGram):

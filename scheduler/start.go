@@ -89,6 +89,7 @@ func (e *Engine) chooseBackend(s *settings) (err error) {
 // findModel judges a model's configuration before it downloads the weights.
 func findModel(ctx context.Context, s *settings) (dir string, config *model.Config, err error) {
 	options := hub.Options{Revision: s.Revision, CacheDir: s.DownloadDir, Token: s.HFToken, Progress: s.Progress, Log: s.Log, Weights: !s.dummy}
+	options.MTP = s.speculation.Drafters.Has(step.MTP)
 	options.Check = func(dir string) error {
 		_, err := readConfig(s, dir)
 		return err
@@ -111,6 +112,10 @@ func readConfig(s *settings, dir string) (*model.Config, error) {
 	}
 	if s.MaxModelLen > config.MaxPositions {
 		return nil, fmt.Errorf("--max-model-len %d is beyond the %d positions that the model was made for", s.MaxModelLen, config.MaxPositions)
+	}
+	config, err = s.withMTP(config)
+	if err != nil {
+		return nil, err
 	}
 	config.Quantisation, err = config.Quantisation.WithFlag(s.Quantization)
 	return config, cmp.Or(err, s.checkExperts(config))

@@ -117,6 +117,10 @@ func Run(ctx context.Context, cfg Config, log *zap.Logger) (*Result, error) {
 	if err != nil {
 		return nil, err
 	}
+	p.model, err = p.speculation.withHead(m)
+	if err != nil {
+		return nil, err
+	}
 	layout, err := p.layout()
 	if err != nil {
 		return nil, err

@@ -9,6 +9,7 @@ import (
 	"strings"
 
 	"github.com/nearkv/nearkv/internal/step"
+	"github.com/nearkv/nearkv/model"
 )
 
 const noSpeculation = "none"
@@ -41,13 +42,25 @@ func newSpeculation(cfg Config) (s speculation, err error) {
 	if json.Compact(&compact, []byte(text)) != nil || json.Unmarshal(compact.Bytes(), &keys) != nil {
 		return s, fmt.Errorf(`--speculative-config: %q is not a JSON object such as '{"method": "self"}'`, text)
 	}
-	if keys.Method != step.Self.String() && keys.Method != step.NGram.String() {
-		return s, fmt.Errorf(`--speculative-config: a plan cannot price the method %q: name one of self and ngram, for which --acceptance-rate then stands`, keys.Method)
+	if keys.Method != step.Self.String() && keys.Method != step.NGram.String() && keys.Method != step.MTP.String() {
+		return s, fmt.Errorf(`--speculative-config: a plan cannot price the method %q: name one of self, ngram and mtp, for which --acceptance-rate then stands`, keys.Method)
 	}
 	return speculation{keys.Method, compact.String(), *rate}, nil
 }
 
-// of returns a run's --speculative-config. Only sequences that workers attend draft for themselves, but any run has n-grams.
+// withHead returns a model with the MTP head that the drafts need, if they need one.
+func (s speculation) withHead(m *model.Config) (*model.Config, error) {
+	if s.method != step.MTP.String() {
+		return m, nil
+	}
+	m, err := m.WithMTP()
+	if err != nil {
+		return nil, fmt.Errorf("--speculative-config: %w", err)
+	}
+	return m, nil
+}
+
+// of returns a run's --speculative-config. Only sequences that workers attend draft for themselves, but any run has the other drafts.
 func (s speculation) of(r *run) string {
 	ratio, err := strconv.ParseFloat(r.ratio, 64)
 	workersAttend := r.workers > 0 && r.strategy != step.Stream.String() && (err != nil || ratio > 0)
@@ -72,6 +85,9 @@ func (s speculation) note() string {
 	note := fmt.Sprintf("The acceptance rate is assumed, not measured: each token of a draft is accepted with a chance of %v, if those before it are. ", s.acceptance)
 	if s.method == step.NGram.String() {
 		return note + "Every step is taken to find an n-gram, and gpu-only has the same drafts."
+	}
+	if s.method == step.MTP.String() {
+		return note + "The weights and the KV include the MTP head's, and gpu-only has the same drafts."
 	}
 	return note + "Only sequences on workers draft for themselves, so gpu-only does not."
 }

@@ -40,3 +40,21 @@ func TestWithoutARateNothingIsDrafted(t *testing.T) {
 		t.Error(text)
 	}
 }
+
+func TestAnMTPHeadIsCountedAndDrafts(t *testing.T) {
+	plan := func(config string) *Result {
+		r, _ := predict(t, small("h100", func(c *Config) {
+			c.Model, c.SpeculativeConfig, c.AcceptanceRate, c.OffloadRatio, c.DeviceKVTokens = "qwen3.5-27b", config, new(0.6), "1", 8192
+			c.Load.NumPrompts, c.Load.InputTokens, c.Load.OutputTokens = 4, 100, 600
+		}))
+		return r
+	}
+	with, without := plan(`{"method":"mtp","num_speculative_tokens":3,"fixed_length":true}`), plan(`{"method":"self"}`)
+	const hidden, queries, keys, ffn = 5120, 24 * 256, 4 * 256, 17408
+	if got, want := with.hardware.weightBytes-without.hardware.weightBytes, int64(2*hidden*(2*hidden+3*queries+2*keys+3*ffn)); got != want {
+		t.Errorf("the head takes %d bytes, want %d", got, want)
+	}
+	if got, want := with.strategies[0].Drafts.Length(), 1+0.6+0.36+0.216; !(math.Abs(got-want) < 0.1) {
+		t.Errorf("a draft gives %.2f tokens, want %.2f", got, want)
+	}
+}

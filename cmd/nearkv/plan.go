@@ -61,7 +61,7 @@ Every figure is a prediction.`,
 	f.StringVar(&cfg.TPOTSLO, "tpot-slo", "", "the latency target of auto, as for serve")
 	f.StringVarP(&cfg.Quantization, "quantization", "q", "", "fp8 to quantise a 16-bit model, as for serve")
 	f.StringVar(&cfg.KVCacheDType, "kv-cache-dtype", "auto", "format of KV, as for serve")
-	f.StringVar(&cfg.SpeculativeConfig, "speculative-config", "auto", "as for serve, with the method self or ngram; auto is self with an --acceptance-rate, and otherwise none")
+	f.StringVar(&cfg.SpeculativeConfig, "speculative-config", "auto", "as for serve, with the method self, ngram or mtp; auto is self with an --acceptance-rate, and otherwise none")
 	f.Float64Var(&acceptance, "acceptance-rate", 0, "predict speculation, and assume this `chance` for each token of a draft, given those before it (default: no speculation)")
 	f.IntVar(&cfg.DelayDepth, "delay-depth", 0, "passes that a delayed row may spend at a layer, as for serve")
 	f.IntVar(&cfg.DeviceKVTokens, "device-kv-tokens", 0, "the device's KV pool, as for serve")

@@ -88,6 +88,7 @@ type Chunk struct {
 	ScoreTop int32     // the most likely tokens to list with each of them
 	States   States    // if the model has recurrent layers
 	Draft    *Draft    // nil unless it has a part in speculation
+	MayDraft bool      // its sequence may have drafts
 
 	// Fed says that its one token is not known yet: the step that is running draws it, for the chunk at Source in its plan.
 	Fed    bool

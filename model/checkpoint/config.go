@@ -50,6 +50,9 @@ type Config struct {
 	LayerInput int
 	// Delta describes the other layers, if there are any.
 	Delta step.DeltaShape
+	// MTPLayers is those of the head for multi-token prediction, which the weights may lack. It is loaded only with LoadsMTP.
+	MTPLayers int
+	LoadsMTP  bool
 
 	Tied bool // the embedding is also the head, unless the weights hold another
 

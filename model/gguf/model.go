@@ -32,7 +32,7 @@ type Model struct {
 	experts         int
 	globalLayer     int // one of Gemma 4's that stores KV
 	ropeDivisors    *Tensor
-	draftLayers     int              // after the others; their tensors are left out
+	draftLayers     int              // after the others: an MTP head's
 	merged          map[string]merge // by stored module
 }
 
@@ -142,7 +142,11 @@ func (m *Model) addPart(part int, h *Header, stored map[string]*Tensor) error {
 		t.Part = part
 		module, layer, _ := splitName(t.Name)
 		index, _ := strconv.Atoi(layer)
-		switch name := m.family.rename(t.Name, m.layers); {
+		name, isMTP := m.family.rename(t.Name, m.layers), index >= m.layers && index < m.layers+m.draftLayers
+		if isMTP {
+			name = m.mtpName(t.Name)
+		}
+		switch {
 		case stored[t.Name] != nil:
 			return fmt.Errorf("the tensor %q comes twice: download the model again", t.Name)
 		case t.Name == ropeDivisorsName && m.family.rotary:
@@ -150,7 +154,7 @@ func (m *Model) addPart(part int, h *Header, stored map[string]*Tensor) error {
 				return fmt.Errorf("the tensor %s is %s of shape %v, but must be F32 of shape [%d]: convert the model again", t.Name, t.Type.Name, t.Shape, m.headDim/2)
 			}
 			m.ropeDivisors = t
-		case index >= m.layers && index < m.layers+m.draftLayers:
+		case isMTP && name == "":
 		case m.merged[module] != merge{}:
 			if err := m.addMerged(t, m.merged[module]); err != nil {
 				return err

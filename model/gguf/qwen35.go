@@ -2,6 +2,8 @@ package gguf
 
 import (
 	"fmt"
+	"strconv"
+	"strings"
 )
 
 // TiledKey is in the Config of a Qwen3.5, whose value heads the converter reorders. See step.DeltaShape.Tiled.
@@ -41,12 +43,33 @@ func qwen35ExpertKeys() map[string]string {
 	return keys
 }
 
-// readQwen35 leaves out the last blocks, if they are the head that drafts further tokens.
+// mtpModules is what an MTP head has beside its layer. It may also have copies of the model's embedding and output head.
+var mtpModules = map[string]string{
+	"blk.#.nextn.eh_proj": "mtp.fc", "blk.#.nextn.enorm": "mtp.pre_fc_norm_embedding", "blk.#.nextn.hnorm": "mtp.pre_fc_norm_hidden",
+	"blk.#.nextn.shared_head_norm": "mtp.norm",
+}
+
+// mtpName returns the published name of a tensor in an MTP head's first block, or "".
+func (m *Model) mtpName(name string) string {
+	module, layer, suffix := splitName(name)
+	rest, inLayer := strings.CutPrefix(m.family.rename(name, m.layers+1), "model.layers."+layer+".")
+	switch {
+	case layer != strconv.Itoa(m.layers):
+	case inLayer:
+		return "mtp.layers.0." + rest
+	case mtpModules[module] != "":
+		return mtpModules[module] + suffix
+	}
+	return ""
+}
+
+// readQwen35 does not count the last blocks as layers, if they are an MTP head.
 func readQwen35(r *keyReader, m *Model) {
 	recurrent := r.list("attention.recurrent_layers", m.layers)
 	if drafts := r.value("nextn_predict_layers"); drafts != nil && drafts != 0.0 {
 		m.draftLayers = min(r.size("nextn_predict_layers", 1), m.layers)
 		m.layers -= m.draftLayers
+		m.Config["mtp_num_hidden_layers"] = m.draftLayers
 	}
 	if recurrent != nil {
 		var types []string

@@ -25,6 +25,7 @@ type Options struct {
 	CacheDir string      // --download-dir; "" leaves it to the environment
 	Token    string      // --hf-token; "" leaves it to the environment
 	Weights  bool        // false fetches only the config and tokenizer files, or a GGUF model's headers
+	MTP      bool        // with Weights, also fetches the shards of a head for multi-token prediction
 	Progress io.Writer   // gets a bar if it is a terminal, else occasional lines; may be nil
 	Log      *zap.Logger // gets warnings; if nil, they go to Progress
 	// Check, if set, judges a folder that has the configuration, or a GGUF model's headers, before any weights are downloaded.
@@ -103,6 +104,7 @@ type repo struct {
 	revision string
 	tag      string // chooses a GGUF model; "" means the safetensors one
 	weights  bool
+	mtp      bool
 	check    func(dir string) error
 	// usable is the commit of a complete cached copy, or "". With one at hand, a dead or busy hub must not delay the start.
 	usable string
@@ -118,6 +120,7 @@ func newRepo(id string, opts Options) (*repo, error) {
 		cache:    newCache(s.cacheDir, id),
 		revision: cmp.Or(opts.Revision, "main"),
 		weights:  opts.Weights,
+		mtp:      opts.MTP,
 		check:    opts.Check,
 	}
 	r.cache.noSymlinks = s.noSymlinks

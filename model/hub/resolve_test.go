@@ -103,6 +103,21 @@ func TestAShardOfOnlyVisionWeightsIsNotFetched(t *testing.T) {
 	must(t, err)
 }
 
+func TestAnMTPHeadsShardIsFetchedOnlyIfAskedFor(t *testing.T) {
+	for _, text := range []string{"text.safetensors", weightsFile} {
+		model := shardedModel(text, "mtp.safetensors")
+		model[indexFile] = `{"weight_map": {"model.norm.weight": "` + text + `", "mtp.fc.weight": "mtp.safetensors"}}`
+		newHub(t, model)
+		for _, asked := range []bool{false, true} {
+			dir, err := Resolve(t.Context(), id, Options{Weights: true, MTP: asked})
+			must(t, err)
+			if isFile(filepath.Join(dir, "mtp.safetensors")) != asked {
+				t.Errorf("beside %s, asked is %v", text, asked)
+			}
+		}
+	}
+}
+
 func TestShardsStayInSnapshot(t *testing.T) {
 	for _, name := range []string{"../x.safetensors", "a/../../x.safetensors", filepath.Join(t.TempDir(), "x.safetensors"), "", "."} {
 		h := newHub(t, shardedModel(name))

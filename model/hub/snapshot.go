@@ -77,6 +77,11 @@ func (r *repo) update(ctx context.Context) (dir string, err error) {
 			return "", err
 		}
 	}
+	if r.weights && r.mtp {
+		if err := r.fetchMTP(ctx, commit); err != nil {
+			return "", err
+		}
+	}
 	return r.cache.snapshot(commit), r.cache.setCommit(r.revision, commit)
 }
 
@@ -107,6 +112,19 @@ func (r *repo) fetchWeights(ctx context.Context, commit string) error {
 	absent, err = r.fetch(ctx, commit, "weights", shards)
 	if len(absent) > 0 {
 		return fmt.Errorf("%s lists %s, which the repository lacks: try another revision", indexFile, absent[0])
+	}
+	return err
+}
+
+// fetchMTP fetches any shards that the index has for an MTP head. Whoever opens the weights finds out if there is none.
+func (r *repo) fetchMTP(ctx context.Context, commit string) error {
+	absent, err := r.fetch(ctx, commit, "weight index", []string{indexFile})
+	if err != nil || len(absent) > 0 {
+		return err
+	}
+	shards, err := readShardsOf(r.cache.snapshot(commit), wrapper.IsMTP)
+	if err == nil {
+		_, err = r.fetch(ctx, commit, "MTP head", shards)
 	}
 	return err
 }
@@ -163,6 +181,13 @@ func (r *repo) checkCached(commit string) (unknown []string, err error) {
 			return nil, err
 		}
 		required = append(required, shards...)
+		if r.mtp {
+			shards, err = readShardsOf(r.cache.snapshot(commit), wrapper.IsMTP)
+			if err != nil {
+				return nil, err
+			}
+			required = append(required, shards...)
+		}
 	}
 	for _, name := range required {
 		if !r.cache.has(commit, name) {
@@ -179,6 +204,14 @@ func (r *repo) checkCached(commit string) (unknown []string, err error) {
 
 // readShards returns the distinct files that the index in dir lists for the text model.
 func readShards(dir string) ([]string, error) {
+	shards, err := readShardsOf(dir, wrapper.IsText)
+	if err == nil && len(shards) == 0 {
+		return nil, fmt.Errorf("%s lists no shards under weight_map", indexFile)
+	}
+	return shards, err
+}
+
+func readShardsOf(dir string, wanted func(tensor string) bool) ([]string, error) {
 	f, err := os.Open(filepath.Join(dir, indexFile))
 	if err != nil {
 		return nil, err
@@ -190,11 +223,8 @@ func readShards(dir string) ([]string, error) {
 	if err := json.NewDecoder(io.LimitReader(f, maxIndexBytes)).Decode(&index); err != nil {
 		return nil, fmt.Errorf("%s is not a JSON index of at most %d MiB: %w", indexFile, maxIndexBytes>>20, err)
 	}
-	maps.DeleteFunc(index.WeightMap, func(tensor, _ string) bool { return !wrapper.IsText(tensor) })
+	maps.DeleteFunc(index.WeightMap, func(tensor, _ string) bool { return !wanted(tensor) })
 	shards := slices.Compact(slices.Sorted(maps.Values(index.WeightMap)))
-	if len(shards) == 0 {
-		return nil, fmt.Errorf("%s lists no shards under weight_map", indexFile)
-	}
 	for _, name := range shards {
 		if !isPlainPath(name) {
 			return nil, fmt.Errorf("%s lists the shard %q, which is not a path inside the repository", indexFile, name)

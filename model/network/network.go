@@ -21,6 +21,19 @@ type Network struct {
 	Stages []Stage
 	// Head queues the logits of some rows of the residual stream, which it may overwrite.
 	Head func(q device.Queue, logits, hidden device.Buffer)
+	// MTP is nil unless the configuration loads one.
+	MTP *MTP
+}
+
+// MTP is a head for multi-token prediction: a network of one layer, which also takes the hidden state before each row's token.
+// It attends as one of the model's layers does, and with that one's KV scales, but to KV of its own.
+type MTP struct {
+	Network
+	// Previous has those hidden states. Head replaces each by the row's own.
+	Previous device.Buffer
+	// Finish sets Final to the model's hidden states, given its residual stream after the last stage.
+	Finish func(q device.Queue, hidden device.Buffer)
+	Final  device.Buffer
 }
 
 // Stage is what the device does between two hand-offs.

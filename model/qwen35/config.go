@@ -39,6 +39,7 @@ func read(o *checkpoint.Options, c *checkpoint.Config, defaults llama.Defaults) 
 	o.Require("attn_output_gate", true)
 	o.Require("attention_bias", false)
 
+	c.MTPLayers = o.Integer("mtp_num_hidden_layers", 1)
 	c.Delta = step.DeltaShape{
 		KeyHeads: o.Size("linear_num_key_heads", 16, checkpoint.MaxHeads), Heads: o.Size("linear_num_value_heads", 32, checkpoint.MaxHeads),
 		KeyDim: o.Size("linear_key_head_dim", 128, checkpoint.MaxHeadDim), ValueDim: o.Size("linear_value_head_dim", 128, checkpoint.MaxHeadDim),

@@ -58,13 +58,21 @@ func (b *builder) Build(from *network.Loader) *network.Network {
 			n.Add(l.deltaNet(at, deltaNets))
 			deltaNets++
 		} else {
+			l.FindKVScales(at + "self_attn.")
 			l.attention(n, at, i-deltaNets)
 		}
-		norm, forward := l.norm(at+"post_attention_layernorm", c.Hidden, network.Inner), feedForwards(i, at)
-		n.Add(func(q device.Queue, rows network.Rows) { forward(q, rows.Hidden, l.normalise(q, rows, norm)) })
+		n.Add(l.feedForward(at, feedForwards(i, at)))
+	}
+	if c.LoadsMTP {
+		n.MTP = l.mtp(embedding, norm, head, feedForwards)
 	}
 	l.RefuseUnused(inDecoder, derived)
 	return n
+}
+
+func (l *loader) feedForward(at string, forward llama.FeedForward) network.Block {
+	norm := l.norm(at+"post_attention_layernorm", l.Config.Hidden, network.Inner)
+	return func(q device.Queue, rows network.Rows) { forward(q, rows.Hidden, l.normalise(q, rows, norm)) }
 }
 
 // norm loads an RMS norm that scales by 1 plus its weight.
@@ -110,7 +118,6 @@ func (l *loader) attention(n *network.Network, at string, kvLayer int) {
 	qkv, gate := l.SplitLinear(c.HeadDim,
 		l.input(own+"q_proj", 2*queries, network.Scores), l.input(own+"k_proj", keys, network.Scores), l.input(own+"v_proj", keys, network.Inner))
 	out := l.output(own+"o_proj", queries)
-	l.FindKVScales(own)
 
 	n.Add(func(q device.Queue, rows network.Rows) { q.MatMul(rows.QKV, l.normalise(q, rows, norm), qkv, false) })
 	n.Attend(network.Attention{Layer: kvLayer, Norms: device.HeadNorms{

@@ -29,18 +29,20 @@ const (
 type files struct {
 	mappings []mmap.MMap
 	tensors  map[string]*entry
+	withMTP  bool
 }
 
 // Open maps a folder's safetensors files, whose matrices are quantised as their configuration says; or a GGUF model.
-func Open(dir string, q *checkpoint.Quantisation) (Source, error) {
+// Only withMTP does it need the files of an MTP head.
+func Open(dir string, q *checkpoint.Quantisation, withMTP bool) (Source, error) {
 	if gguf.Is(dir) {
 		return openGGUF(dir)
 	}
-	names, err := shardNames(dir)
+	names, err := shardNames(dir, withMTP)
 	if err != nil {
 		return nil, err
 	}
-	f := &files{tensors: map[string]*entry{}}
+	f := &files{tensors: map[string]*entry{}, withMTP: withMTP}
 	for _, name := range names {
 		if err := f.add(filepath.Join(dir, name)); err != nil {
 			return nil, errors.Join(err, f.Close())
@@ -52,9 +54,14 @@ func Open(dir string, q *checkpoint.Quantisation) (Source, error) {
 	return newQuantised(f, q), nil
 }
 
-// shardNames prefers a single file to an index, as transformers does.
-func shardNames(dir string) ([]string, error) {
-	if _, err := os.Lstat(filepath.Join(dir, singleFile)); err == nil {
+// shardNames prefers a single file to an index, as transformers does. Quantisers may leave an MTP head in a shard beside that file.
+func shardNames(dir string, withMTP bool) ([]string, error) {
+	exists := func(name string) bool {
+		_, err := os.Lstat(filepath.Join(dir, name))
+		return err == nil
+	}
+	single := exists(singleFile)
+	if single && (!withMTP || !exists(indexFile)) {
 		return []string{singleFile}, nil
 	}
 	var index struct {
@@ -66,8 +73,18 @@ func shardNames(dir string) ([]string, error) {
 	} else if err != nil {
 		return nil, err
 	}
-	maps.DeleteFunc(index.WeightMap, func(tensor, _ string) bool { return !wrapper.IsText(tensor) })
-	names := slices.Compact(slices.Sorted(maps.Values(index.WeightMap)))
+	var names []string
+	if single {
+		names = append(names, singleFile)
+	}
+	for tensor, shard := range index.WeightMap {
+		// Beside a single file, the index may be left over from shards that were merged.
+		if wrapper.IsText(tensor) && !single || withMTP && wrapper.IsMTP(tensor) && (!single || exists(shard)) {
+			names = append(names, shard)
+		}
+	}
+	slices.Sort(names)
+	names = slices.Compact(names)
 	if len(names) == 0 {
 		return nil, fmt.Errorf("%s has no weight_map: download it again", path)
 	}
@@ -113,7 +130,7 @@ func (f *files) add(path string) error {
 		return fmt.Errorf("%s %w: download it again", path, err)
 	}
 	for _, stored := range entries {
-		if !wrapper.IsText(stored.name) {
+		if !wrapper.IsText(stored.name) && (!f.withMTP || !wrapper.IsMTP(stored.name)) {
 			continue
 		}
 		for name, t := range byExpert(stored) {

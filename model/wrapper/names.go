@@ -7,6 +7,7 @@ import (
 
 var (
 	besideText = regexp.MustCompile(`^(model\.)?(language_model\.)*(vision_tower|vision_embedder|multi_modal_projector|audio_tower|embed_vision|embed_audio|visual|mtp)\.`)
+	inMTP      = regexp.MustCompile(`^(model\.)?(language_model\.)*mtp\.`)
 	// Wrappers are published with language_model.model or model.language_model. transformers 5 holds the second, and may save both at once.
 	// Some of its versions save a Qwen3.5 with language_model three times over, and with the vision model inside it.
 	inWrapper = regexp.MustCompile(`^(model\.)?(language_model\.)+(model\.)?`)
@@ -18,9 +19,15 @@ const experts, expertsInVLLM = ".experts.", ".moe.experts."
 // IsText is false for the tensors of a wrapper's other models, such as its vision tower, or the head that drafts further tokens.
 func IsText(tensor string) bool { return !besideText.MatchString(tensor) }
 
+// IsMTP is true for the tensors of that head.
+func IsMTP(tensor string) bool { return inMTP.MatchString(tensor) }
+
 // TextName returns the name that a tensor has without a wrapper.
 func TextName(tensor string) string {
 	tensor = strings.Replace(tensor, expertsInVLLM, experts, 1)
+	if IsMTP(tensor) {
+		return inMTP.ReplaceAllString(tensor, "mtp.")
+	}
 	prefix := inWrapper.FindString(tensor)
 	switch rest := tensor[len(prefix):]; {
 	case prefix == "":

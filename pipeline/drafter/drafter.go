@@ -145,7 +145,7 @@ func (d *Drafter) planNextPass(results []step.Result) {
 		if draws := results[i].Draws; len(draws) > 0 {
 			sample = &draws[len(draws)-1]
 		}
-		sampling := j.take(sample, &d.vocabulary)
+		sampling := j.take(sample, d.vocabulary.target)
 		if sampling == nil {
 			*j.length = j.drafted
 			continue
@@ -156,8 +156,8 @@ func (d *Drafter) planNextPass(results []step.Result) {
 }
 
 // take adds a draw, if there is one, to the draft. It returns how the next token is drawn, or nil if the draft has ended.
-func (j *job) take(sample *step.Sample, v *vocabulary) *step.Sampling {
-	if sample == nil || sample.NonFinite || int(sample.Token) >= v.target {
+func (j *job) take(sample *step.Sample, vocab int) *step.Sampling {
+	if sample == nil || sample.NonFinite || int(sample.Token) >= vocab {
 		return nil
 	}
 	j.Draft[j.drafted] = sample.Token

@@ -68,6 +68,9 @@ func (e *Executor) drainDelayed() error {
 		second.collect()
 		second.advance(stage, false)
 	}
+	if err := e.follow(second); err != nil {
+		return err
+	}
 	if err := e.catchUp(); err != nil {
 		return err
 	}

@@ -18,6 +18,7 @@ type Executor struct {
 	now        func() time.Duration
 	remotes    []*remote    // [place-1]
 	experts    *HostExperts // nil if all are on the device
+	follower   Follower     // may be nil
 
 	subBatches [step.SubBatches]subBatch
 	delayed    delayedRows
@@ -133,6 +134,13 @@ func (e *Executor) queue(plan *step.Plan) error {
 		e.runAlternating(plan.Strategy == step.Serial)
 	}
 	e.transfers.end()
+	err := e.follow(first)
+	if err == nil && !e.delayed.parked {
+		err = e.follow(second)
+	}
+	if err != nil {
+		return err
+	}
 	f.weighs = first.weighs() || second.weighs() && !e.delayed.parked
 	f.unattended = f.unattended && !f.weighs
 

@@ -154,7 +154,7 @@ func (s *Sequence) startChunk(chunk *step.Chunk, rows int) {
 		s.ahead = int32(rows)
 	}
 	if s.drafts != nil {
-		s.drafts.step = step.Draft{}
+		s.drafts.step, chunk.MayDraft = step.Draft{}, true
 	}
 	s.inFlight += rows
 	s.passed = 0

@@ -42,6 +42,7 @@ FAMILIES = {
     "gemma4-moe": ["--outtype", "bf16"],
     "qwen3.5": ["--outtype", "bf16"],
     "qwen3.5-moe": ["--outtype", "bf16", "--no-mtp"],
+    "qwen3.5-mtp": ["--outtype", "bf16"],
 }
 # tokenizer.ggml.pre, to the tokenizer whose vocabulary it gets. SentencePiece has no pre-tokenizer.
 VOCABULARIES = {"gpt-2": "gpt2", "smollm": "gpt2", "llama-bpe": "llama3", "qwen2": "qwen", "tekken": "nemo"}
@@ -83,7 +84,8 @@ def write_families(source: Path) -> None:
     converter = runpy.run_path(str(source / "convert_hf_to_gguf.py"))
     for name, flags in FAMILIES.items():
         with tempfile.TemporaryDirectory() as folder:
-            shutil.copytree(CHECKPOINTS / name, folder, ignore=shutil.ignore_patterns("expected*"), dirs_exist_ok=True)
+            fixture = CHECKPOINTS / name.replace("-mtp", "-moe")
+            shutil.copytree(fixture, folder, ignore=shutil.ignore_patterns("expected*"), dirs_exist_ok=True)
             config = json.loads(Path(folder, "config.json").read_text())
             if name == "gpt2":
                 Path(folder, "config.json").write_text(json.dumps(config | {"n_ctx": config["n_positions"]}))
@@ -93,6 +95,8 @@ def write_families(source: Path) -> None:
             if name == "qwen3.5":  # which has a tensor of the head that drafts tokens
                 config["text_config"]["mtp_num_hidden_layers"] = 1
                 Path(folder, "config.json").write_text(json.dumps(config))
+            if name == "qwen3.5-mtp":
+                shutil.copy(CHECKPOINTS / "../mtp/qwen3.5-moe.safetensors", Path(folder, "model-mtp.safetensors"))
             if name.startswith("gemma"):  # The converter cuts the embedding to the tokenizer's size.
                 spec = {"model": {"vocab": [0] * config.get("text_config", config)["vocab_size"]}, "added_tokens": []}
                 Path(folder, "tokenizer.json").write_text(json.dumps(spec))
