@@ -2,7 +2,7 @@
 // sampling and the small operations between them.
 //
 // Each kernel is a checked wrapper, a plain Go version that always compiles,
-// and generated assembly for AVX2, AVX-512 and NEON, which leaves int8 KV and
+// and generated assembly for AVX2, AVX-512 and NEON, which leaves int8 KV, summarising keys and
 // rounding to FP8 to plain Go. Kernels accumulate in float32, do not allocate and start no
 // goroutines. A wrapper slices its operands before assembly sees them, so a
 // caller's mistake panics instead of touching other memory. Go cannot preempt
@@ -20,5 +20,6 @@ package kernels
 //go:generate go run -C gen . matmul
 //go:generate go run -C gen . packed
 //go:generate go run -C gen . packed512
+//go:generate go run -C gen . summary
 //go:generate go run -C gen . vector
 //go:generate go run -C gen ./neon

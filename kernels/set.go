@@ -16,6 +16,7 @@ type Set struct {
 	packed  packedKernels
 	int8    int8Kernels
 	float8  []float8Kernels // fastest first
+	summary summaryKernels
 	vectorKernels
 	// prefetchesNear is for Zen 2, where a short distance makes a product of one or two rows up to 1.2 times as fast.
 	prefetchesNear bool
@@ -43,6 +44,7 @@ var plain = Set{
 	},
 	packed:        plainPacked(byRows(8, plainMatMul(step.Float32))),
 	int8:          plainInt8,
+	summary:       plainSummary,
 	vectorKernels: plainVector,
 }
 

@@ -14,7 +14,7 @@ func assembly(isa host.ISA) *Set {
 	case host.AVX2:
 		return &Set{
 			isa: isa, lanes: 8, attend: avx2Attend, int8: assemblyInt8(avx2AttendInt8x),
-			float8: assemblyFloat8(isa), packed: avx2Packed,
+			float8: assemblyFloat8(isa), packed: avx2Packed, summary: avx2Summary,
 			widened: widenedKernels{write: avx2AttendWideningx, read: avx2AttendWidenedx},
 			matMul: [3]matMulFormat{
 				step.Float32:  {kernels: avx2MatMulFloat32x},
@@ -31,7 +31,7 @@ func assembly(isa host.ISA) *Set {
 	case host.AVX512:
 		return &Set{
 			isa: isa, lanes: 16, attend: avx512Attend, int8: assemblyInt8(avx512AttendInt8x),
-			float8: assemblyFloat8(isa), packed: avx512Packed,
+			float8: assemblyFloat8(isa), packed: avx512Packed, summary: avx2Summary,
 			matMul: [3]matMulFormat{
 				step.Float32:  {kernels: avx512MatMulFloat32x},
 				step.Float16:  {kernels: avx512MatMulFloat16x},
@@ -90,6 +90,8 @@ func assemblyInt8(attend []attendKernel) int8Kernels {
 		encodeValues: avx2EncodeValues, decodeValues: avx2DecodeValues,
 	}
 }
+
+var avx2Summary = summaryKernels{dots: avx2SummaryDots, keyMoments: avx2KeyMoments}
 
 var avx2Packed = packedKernels{
 	width: 16, aheadBytes: 1024, round: avx2Round, scales: avx2Scales, unpack: avx2Unpack, products: avx2Products,

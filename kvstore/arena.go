@@ -39,10 +39,10 @@ func (a *Arena) Layer(layer int) []uint16 {
 	shape := a.layout.Shape(layer)
 	plane, before := a.layout.Locate(layer)
 	size := a.pages * shape.PageStride()
-	return a.elems[plane*size:][min(size, before*shape.PageElems()):size:size]
+	return a.elems[plane*size:][min(size, before*shape.StoredElems()):size:size]
 }
 
-// Page returns one layer of one page.
+// Page returns one layer of one page, without any summary.
 func (a *Arena) Page(layer int, page step.PageID) []uint16 {
 	shape := a.layout.Shape(layer)
 	return a.Layer(layer)[int(page)*shape.PageStride():][:shape.PageElems()]

@@ -58,6 +58,7 @@ func newLease(set *kernels.Set, layout *step.Layout, arena *kvstore.Arena, maxRo
 		l.tables[i].runner = attend.NewRunner(set, layout, arena, threads)
 		l.tables[i].runner.LimitSharing(l.limits.sharing())
 		l.tables[i].runner.EnableWeights(l.limits.weighedSums(arena.Pages()))
+		l.tables[i].runner.LimitChoosing(l.limits.choosingPages(arena.Pages()))
 	}
 	return l
 }
@@ -85,7 +86,7 @@ func (l *lease) run(j *job, task, thread int) {
 	case j.runner != nil:
 		j.runner.Run(&j.call, task, thread)
 	default:
-		l.copyPage(j, task)
+		l.copyPage(j, task, thread)
 	}
 }
 
@@ -251,24 +252,26 @@ func (l *lease) writePages(message *workerv1.WritePages, data []byte) error {
 }
 
 // copyPages moves one layer of l.pages into the arena, or out of it. Converting
-// takes more arithmetic than one thread can hide, so the team shares that.
+// or summarising takes more arithmetic than one thread can hide, so the team shares that.
 func (l *lease) copyPages(layer uint32, data []byte, write bool) {
 	j := job{call: attend.Call{Layer: int(layer)}, data: host.View[uint16](data), write: write}
-	if l.layout.Format() == step.KVInt8 && len(l.pages) > 1 {
+	computes := l.layout.Format() == step.KVInt8 || write && l.layout.Shape(int(layer)).SparseTokens > 0
+	if computes && len(l.pages) > 1 {
 		l.team.Submit(j, len(l.pages))
 		l.team.Wait(l.team.Flush())
 		return
 	}
 	for i := range l.pages {
-		l.copyPage(&j, i)
+		l.copyPage(&j, i, 0)
 	}
 }
 
-func (l *lease) copyPage(j *job, i int) {
+func (l *lease) copyPage(j *job, i, thread int) {
 	size := len(j.data) / len(l.pages)
 	page, data := l.arena.Page(j.call.Layer, l.pages[i]), j.data[i*size:][:size]
 	if j.write {
 		l.set.WritePage(l.layout.Shape(j.call.Layer), page, data)
+		l.tables[0].runner.Summarise(j.call.Layer, l.pages[i], thread)
 	} else {
 		l.set.ReadPage(l.layout.Shape(j.call.Layer), data, page)
 	}

@@ -6,6 +6,7 @@ import (
 
 	"github.com/nearkv/nearkv/internal/host"
 	"github.com/nearkv/nearkv/internal/step"
+	"github.com/nearkv/nearkv/kernels"
 	"github.com/nearkv/nearkv/kernels/attend"
 	"github.com/nearkv/nearkv/rworker/wire"
 )
@@ -40,6 +41,22 @@ func (l limits) weighedSums(pages int) int {
 	return spareSums + pages*l.Layout.Max(func(s *step.Shape) int { return s.Heads })
 }
 
+// choosingPages bounds the rows times pages of a table's sparse queries. Only queries with pages in common can pass it.
+func (l limits) choosingPages(pages int) int {
+	return step.MaxDecodeRows * (pages + kernels.ScoredTogether)
+}
+
+// choosingBytes returns what sparse attention adds to a table, in one cache group.
+func (l limits) choosingBytes(shape *step.Shape, pages, threads int) int {
+	const choiceBytes = 512 // with its piece
+	if shape.SparseTokens == 0 {
+		return 0
+	}
+	perPage := 5 * (shape.Heads + 2*shape.KVHeads + 1) // scores, chosen pages and their indices, and the query's pages
+	perThread := 5*l.choosingPages(pages) + 16*max(step.PieceVectors, shape.Heads)*shape.HeadDim
+	return perPage*l.choosingPages(pages) + choiceBytes*l.Rows*shape.KVHeads + threads*perThread
+}
+
 // bufferBytes returns the most that a lease holds beside its KV. The factors allow for arrays that grow by appending.
 func (l limits) bufferBytes(kvBytes int64, threads int) int64 {
 	const (
@@ -62,7 +79,7 @@ func (l limits) bufferBytes(kvBytes int64, threads int) int64 {
 	for _, g := range l.Layout.Groups {
 		plan := pieceBytes*(l.Rows+sharedRows)*(g.KVHeads+1) + sharedPartBytes*maxSharedParts + labelBytes*int(kvBytes/l.Layout.PageBytes())
 		scratch := threads * threadPieces * 4 * max(step.PieceVectors, g.Heads) * (g.HeadDim + 16)
-		perTable += plan + scratch
+		perTable += plan + scratch + l.choosingBytes(&g.Shape, int(kvBytes/l.Layout.PageBytes()), threads)
 	}
 	return int64(transport + tables + step.Tables*perTable)
 }

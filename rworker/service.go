@@ -135,7 +135,8 @@ func (s *service) Lease(stream workerv1.WorkerService_LeaseServer) error {
 		caller(stream.Context()).lease(limits.backlogBytes())
 		s.counters.leases.Add(1)
 		s.counters.kvTokens.Store(int64(layout.PoolTokens(pages)))
-		s.log.Info("lease opened", zap.Stringer("peer", from.Addr), zap.Int("kv_tokens", layout.PoolTokens(pages)), zap.Stringer("kv_cache_dtype", layout.Format()))
+		s.log.Info("lease opened", zap.Stringer("peer", from.Addr), zap.Int("kv_tokens", layout.PoolTokens(pages)), zap.Stringer("kv_cache_dtype", layout.Format()),
+			zap.Int("sparse_attention_tokens", layout.SparseTokens()))
 		if excess := limits.excessBytes(s.kvBytes, len(s.cpus)); excess > 0 {
 			s.log.Warn("buffers for steps of this size take a part of --kv-memory: a lower --max-num-batched-tokens leaves more for KV",
 				zap.String("buffers", host.FormatBytes(excess)))

@@ -33,7 +33,7 @@ func (f KVFormat) OnDevice() KVFormat {
 }
 
 // OnDevice returns the layout that the device has, and in which pages travel, when workers have this one.
-func (l *Layout) OnDevice() *Layout { return l.As(l.Format().OnDevice()) }
+func (l *Layout) OnDevice() *Layout { return l.Sparse(0).As(l.Format().OnDevice()) }
 
 // KVScales are what one layer's keys and values are divided by before they are rounded to FP8.
 type KVScales struct {

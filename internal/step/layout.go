@@ -150,7 +150,7 @@ func (l Layout) As(format KVFormat) *Layout {
 	for i := range l.Groups {
 		l.Groups[i].Format = format
 	}
-	stride := l.Stride((*Shape).PageElems)
+	stride := l.Stride((*Shape).StoredElems)
 	for i := range l.Groups {
 		l.Groups[i].stride = stride
 	}
@@ -192,7 +192,9 @@ func (l *Layout) Stride(size func(*Shape) int) (stride int) {
 }
 
 // PageBytes returns the size of a page in host memory.
-func (l *Layout) PageBytes() int64 { return 2 * int64(l.Stride((*Shape).PageElems)) * int64(l.Planes) }
+func (l *Layout) PageBytes() int64 {
+	return 2 * int64(l.Stride((*Shape).StoredElems)) * int64(l.Planes)
+}
 
 // Max returns the largest size that any layer has.
 func (l *Layout) Max(size func(*Shape) int) (most int) {

@@ -34,7 +34,9 @@ type Shape struct {
 	Format KVFormat
 	// BFloat16 says that the model computes in that format, so attention may round its operands to it too.
 	BFloat16 bool
-	stride   int // see PageStride; a Layout sets it
+	// SparseTokens is the most that a row which decodes reads, or 0 for no limit. Only a worker's Layout sets it.
+	SparseTokens int
+	stride       int // see PageStride; a Layout sets it
 }
 
 // Validate reports a shape that the kernels cannot take.
@@ -99,7 +101,7 @@ func (s *Shape) BlockElems() int {
 func (s *Shape) PageElems() int { return s.KVHeads * s.BlockElems() }
 
 // PageStride returns the 16-bit elements from one page to the next, in one layer of an arena.
-func (s *Shape) PageStride() int { return max(s.stride, s.PageElems()) }
+func (s *Shape) PageStride() int { return max(s.stride, s.StoredElems()) }
 
 // QKVCols returns the width of attention's input: a row is its queries, keys
 // and values, each [head][dim].

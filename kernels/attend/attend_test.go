@@ -70,7 +70,7 @@ func TestSplittingDoesNotChangeTheResult(t *testing.T) {
 		runner.Plan(queries)
 		call := Call{Layer: layer, QKV: qkv, Out: step.Packed(make([]float32, rows*shape.PartialCols()), shape.PartialCols())}
 		for call.Phase = range Phases {
-			if runner.Tasks(&call) == 0 && call.Phase != Weigh {
+			if runner.Tasks(&call) == 0 && slices.Contains([]Phase{Append, Attend, Merge}, call.Phase) {
 				t.Fatalf("phase %d has no task", call.Phase)
 			}
 			for _, task := range rng.Perm(runner.Tasks(&call)) {

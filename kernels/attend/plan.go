@@ -21,6 +21,7 @@ const (
 // plan is a step's tasks for the layers of one cache group.
 type plan struct {
 	weighing
+	choosing
 	sharing  sharing
 	appends  []step.Piece
 	pieces   []piece // most costly first
@@ -34,6 +35,7 @@ type piece struct {
 	gather  []int // if set, the rows of several queries, which Row and Rows then index
 	partial int   // first row of scratch, or direct
 	cost    int
+	choices []choice // [KV head]; if set, its spans are the pages that its one row chooses
 
 	firstTrace, endTrace int // its part of the plan's traces
 }
@@ -66,15 +68,24 @@ func advance(spans []step.Span, from, tokens int) int {
 	return spans[len(spans)-1].End()
 }
 
+// build may change the queries.
 func (p *plan) build(shape *step.Shape, queries []step.Query, threads int) {
 	p.appends = p.appends[:0]
 	p.pieces = p.pieces[:0]
 	p.folds = p.folds[:0]
 	p.merges = p.merges[:0]
 	p.partials = 0
-	p.tallies, p.traces, p.sums = p.tallies[:0], p.traces[:0], 0
+	p.tallies, p.traces, p.weighings, p.sums = p.tallies[:0], p.traces[:0], p.weighings[:0], 0
+	for _, query := range queries {
+		_, kvHeads := blocking(shape, query.Rows)
+		stored := step.Query{Row: query.Row, Rows: query.Rows, Position: query.Position, Spans: query.Stores()}
+		for head := 0; head < shape.KVHeads && len(stored.Spans) > 0; head += kvHeads {
+			p.appends = append(p.appends, step.Piece{Query: stored, KVHead: head, KVHeads: kvHeads})
+		}
+	}
+	p.findChoosers(shape, queries, threads)
 	p.sharing.find(shape, queries)
-	var total int
+	total := len(p.chosen) * step.PageTokens * tokenCost(shape, 1, 1)
 	for _, query := range p.sharing.own {
 		from, to := query.Visible(shape.Window)
 		total += step.Held(query.Spans, from, to) * tokenCost(shape, query.Rows, shape.KVHeads)
@@ -86,12 +97,16 @@ func (p *plan) build(shape *step.Shape, queries []step.Query, threads int) {
 	if threads > 1 {
 		limit = total/(threads*piecesPerThread) + 1
 	}
+	choosers := p.choosers
 	for i, query := range queries {
-		rows, kvHeads := blocking(shape, query.Rows)
-		stored := step.Query{Row: query.Row, Rows: query.Rows, Position: query.Position, Spans: query.Stores()}
-		for head := 0; head < shape.KVHeads && len(stored.Spans) > 0; head += kvHeads {
-			p.appends = append(p.appends, step.Piece{Query: stored, KVHead: head, KVHeads: kvHeads})
+		if len(choosers) > 0 && choosers[0].Row == query.Row {
+			for row := range query.Rows {
+				p.split(shape, choosers[0].block(shape, row), limit)
+			}
+			choosers = choosers[1:]
+			continue
 		}
+		rows, kvHeads := blocking(shape, query.Rows)
 		for row := 0; row < query.Rows; row += rows {
 			block := step.Query{Row: query.Row + row, Rows: min(rows, query.Rows-row), Position: query.Position + row, Spans: p.sharing.own[i].Spans}
 			p.split(shape, piece{Piece: step.Piece{Query: block, KVHeads: kvHeads, Window: shape.Window}}, limit)
@@ -159,6 +174,9 @@ func (p *plan) split(shape *step.Shape, block piece, limit int) {
 		p.addTallies(shape, &block)
 		block.cost = step.Held(block.Spans, from, block.To) * cost
 		for block.KVHead = 0; block.KVHead < shape.KVHeads; block.KVHead += block.KVHeads {
+			if block.choices != nil {
+				block.Spans = block.choices[block.KVHead].span(shape)
+			}
 			p.pieces = append(p.pieces, block)
 		}
 		from = block.To

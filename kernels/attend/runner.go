@@ -13,6 +13,8 @@ type Phase uint8
 // The phases, in order, and their number.
 const (
 	Append Phase = iota
+	Score
+	Choose
 	Attend
 	Merge
 	Weigh
@@ -32,13 +34,15 @@ type Runner struct {
 	weighedPages int
 	weights      []float32
 	sums         []kernels.RunningSum
-	factors      [][]shareFactor // [thread][head]
+	factors      [][]shareFactor   // [thread][head]
+	choosers     []kernels.Chooser // [thread]
 }
 
 // group is what the layers of a cache group share.
 type group struct {
 	plan
-	scratch []*kernels.Attention // [thread]
+	scratch   []*kernels.Attention // [thread]
+	summaries []*kernels.Summaries // likewise, if the shape has SparseTokens
 }
 
 // Call is one phase of one layer.
@@ -53,11 +57,15 @@ type Call struct {
 func NewRunner(set *kernels.Set, layout *step.Layout, arena *kvstore.Arena, threads int) *Runner {
 	r := &Runner{set: set, layout: layout, arena: arena, groups: make([]group, len(layout.Groups))}
 	for range threads {
+		r.choosers = append(r.choosers, kernels.Chooser{Set: set})
 		r.factors = append(r.factors, make([]shareFactor, layout.Max(func(s *step.Shape) int { return s.Heads })))
 	}
 	for i := range r.groups {
 		for range threads {
 			r.groups[i].scratch = append(r.groups[i].scratch, set.NewAttention(&layout.Groups[i].Shape))
+			if shape := &layout.Groups[i].Shape; shape.SparseTokens > 0 {
+				r.groups[i].summaries = append(r.groups[i].summaries, set.NewSummaries(shape))
+			}
 		}
 		if arena != nil {
 			r.groups[i].sharing.labels = make([]label, arena.Pages())
@@ -91,7 +99,9 @@ func (r *Runner) Tasks(call *Call) int {
 		return 0
 	}
 	p := &r.groups[r.layout.GroupOf(call.Layer)]
-	return [Phases]int{Append: len(p.appends), Attend: len(p.pieces), Merge: len(p.merges), Weigh: len(p.tallies)}[call.Phase]
+	return [Phases]int{
+		Append: len(p.appends), Score: len(p.scorings), Choose: len(p.choices), Attend: len(p.pieces), Merge: len(p.merges), Weigh: len(p.weighings),
+	}[call.Phase]
 }
 
 // Run runs one task of a call.
@@ -108,6 +118,13 @@ func (r *Runner) Run(call *Call, task, thread int) {
 			poison(shape, pages, &p.appends[task])
 		}
 		p.scratch[thread].Append(pages, &p.appends[task], call.QKV)
+		if p.summaries != nil {
+			p.summaries[thread].Update(pages, &p.appends[task])
+		}
+	case Score:
+		p.scorings[task].run(p.summaries[thread], pages, call.QKV)
+	case Choose:
+		p.choices[task].run(shape, &r.choosers[thread])
 	case Attend:
 		piece := &p.pieces[task]
 		out := call.Out.From(piece.Row)
@@ -121,8 +138,7 @@ func (r *Runner) Run(call *Call, task, thread int) {
 		p.scratch[thread].Trace(p.traces[piece.firstTrace:piece.endTrace])
 		p.scratch[thread].AttendRows(out, pages, &piece.Piece, call.QKV, piece.gather)
 	case Weigh:
-		t := &p.tallies[task]
-		t.add(p.traces[task].Sums, call.Out.Row(t.query.row)[shape.Heads*shape.HeadDim:], r.factors[thread])
+		p.weigh(shape, task, call.Out, r.factors[thread])
 	default:
 		for _, f := range p.merges[task] {
 			r.set.Merge(shape, call.Out.Row(f.row), partials.Row(f.partial))

@@ -150,7 +150,13 @@ func asHalves(r *Runner, layer int) []uint16 {
 	size := shape.As(step.KVFloat16).PageElems()
 	kv := make([]uint16, r.arena.Pages()*size)
 	for page := range r.arena.Pages() {
-		r.set.ReadPage(shape, kv[page*size:][:size], r.arena.Page(layer, step.PageID(page)))
+		dst, stored := kv[page*size:][:size], r.arena.Page(layer, step.PageID(page))
+		r.set.ReadPage(shape, dst, stored)
+		if number := shape.Format.Float8(); number != nil {
+			for i, code := range host.View[byte](stored) {
+				dst[i] = half.ToFloat16(number.Widen(code))
+			}
+		}
 	}
 	return kv
 }

@@ -10,10 +10,11 @@ import (
 
 // weighing is the part of a plan that finds the share of attention that each page gets, for queries with Weighs.
 type weighing struct {
-	weighed []weighed // in order of row
-	tallies []tally
-	traces  []kernels.Trace // [tally]; Runner.Plan gives them their memory
-	sums    int             // that they take together
+	weighed   []weighed // in order of row
+	tallies   []tally
+	traces    []kernels.Trace            // [tally]; Runner.Plan gives them their memory
+	weighings []struct{ first, end int } // [task]: its tallies
+	sums      int                        // that they take together
 }
 
 // weighed is a query with Weighs, in one cache group.
@@ -28,6 +29,7 @@ type tally struct {
 	query    *weighed
 	spans    []step.Span // those that the part reads, which other queries may share
 	from, to int
+	choices  []choice // as in its piece
 	sums     int
 }
 
@@ -99,9 +101,14 @@ func (w *weighing) addTallies(shape *step.Shape, p *piece) {
 		if query == nil || step.Held(p.Spans, p.From, p.To) == 0 {
 			continue
 		}
-		t := tally{query: query, spans: p.Spans, from: p.From / step.PageTokens * step.PageTokens, to: step.PagesFor(p.To) * step.PageTokens}
+		t := tally{query: query, spans: p.Spans, choices: p.choices, from: p.From / step.PageTokens * step.PageTokens, to: step.PagesFor(p.To) * step.PageTokens}
 		t.sums = step.Held(t.spans, t.from, t.to) / step.PageTokens * shape.Heads
 		w.sums += t.sums
+		// The parts of a row that chooses are one task, since a page may be in one part for one head, and in another for the next.
+		if n := len(w.tallies); t.choices == nil || n == 0 || w.tallies[n-1].query != query {
+			w.weighings = append(w.weighings, struct{ first, end int }{n, n})
+		}
+		w.weighings[len(w.weighings)-1].end++
 		w.tallies, w.traces = append(w.tallies, t), append(w.traces, kernels.Trace{Row: i})
 	}
 	p.endTrace = len(w.traces)
@@ -123,34 +130,65 @@ func (r *Runner) placeSums() {
 // shareFactor turns one head's running sums into shares of its softmax, while their reference stays.
 type shareFactor struct{ reference, factor float32 }
 
-// add adds the shares of the tally's pages to their weights. logSums are those of the row's merged result.
-func (t *tally) add(sums []kernels.RunningSum, logSums []float32, factors []shareFactor) {
-	factors = factors[:len(logSums)]
-	for head := range factors {
-		factors[head].reference = float32(math.NaN())
+// weigh runs a task: it adds the shares of some pages to their weights.
+func (w *weighing) weigh(shape *step.Shape, task int, out step.Rows, factors []shareFactor) {
+	for i := w.weighings[task].first; i < w.weighings[task].end; i++ {
+		t := &w.tallies[i]
+		all := shares{sums: w.traces[i].Sums, logSums: out.Row(t.query.row)[shape.Heads*shape.HeadDim:], factors: factors[:shape.Heads]}
+		for head := range all.factors {
+			factors[head].reference = float32(math.NaN())
+		}
+		if t.choices == nil {
+			t.addHeld(all)
+		}
+		for kvHead := range t.choices {
+			from, to := kvHead*shape.QueriesPerKV(), (kvHead+1)*shape.QueriesPerKV()
+			group := shares{sums: all.sums[from:], logSums: all.logSums[from:to], factors: factors[from:to]}
+			for n, index := range t.choices[kvHead].indices[t.from/step.PageTokens : t.to/step.PageTokens] {
+				t.query.weights[index] += group.next(n * shape.Heads)
+			}
+		}
 	}
-	spans, weights := t.query.spans, t.query.weights
-	var before float64
+}
+
+// addHeld is for a row that reads all its pages.
+func (t *tally) addHeld(s shares) {
+	spans, weights, at := t.query.spans, t.query.weights, 0
 	for _, span := range t.spans {
 		for position := max(t.from, span.First); position < min(t.to, span.End()); position += step.PageTokens {
 			for position >= spans[0].End() {
 				spans, weights = spans[1:], weights[len(spans[0].Pages):]
 			}
-			var total float64
-			for head, s := range sums[:len(factors)] {
-				f := &factors[head]
-				if s.Reference != f.reference {
-					*f = shareFactor{s.Reference, share(s.Reference, logSums[head])}
-				}
-				total += float64(s.Sum * f.factor)
-			}
-			if total > before { // neither rounding nor NaN spoils a weight
-				weights[(position-spans[0].First)/step.PageTokens] += float32(total - before)
-				before = total
-			}
-			sums = sums[len(factors):]
+			weights[(position-spans[0].First)/step.PageTokens] += s.next(at)
+			at += len(s.factors)
 		}
 	}
+}
+
+// shares goes through the running sums of some heads, page by page.
+type shares struct {
+	sums    []kernels.RunningSum
+	logSums []float32 // of the row's merged result
+	factors []shareFactor
+	total   float64 // of the pages so far
+}
+
+// next returns the share of the page whose sums start at an index, added up over the heads.
+func (s *shares) next(at int) float32 {
+	var total float64
+	for head, sum := range s.sums[at:][:len(s.factors)] {
+		f := &s.factors[head]
+		if sum.Reference != f.reference {
+			*f = shareFactor{sum.Reference, share(sum.Reference, s.logSums[head])}
+		}
+		total += float64(sum.Sum * f.factor)
+	}
+	if !(total > s.total) { // neither rounding nor NaN spoils a weight
+		return 0
+	}
+	page := total - s.total
+	s.total = total
+	return float32(page)
 }
 
 // share returns the part of a softmax that a score, in powers of two, has.

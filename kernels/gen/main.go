@@ -58,6 +58,10 @@ var files = map[string]func(){
 		avx512.packedKernels()
 		vnniKernels()
 	},
+	"summary": func() {
+		summaryDots()
+		keyMoments()
+	},
 	"vector": func() {
 		for _, s := range isas {
 			s.vectorKernels()

@@ -22,6 +22,7 @@ func EncodeOpen(lease *step.Lease) *workerv1.Open {
 	open := &workerv1.Open{
 		Version: Version, PageTokens: step.PageTokens, MaxRows: uint32(lease.MaxRows), SharedMemory: !lease.NoSharedMemory,
 		Planes: uint32(lease.Layout.Planes), KvFormat: KVFormats[lease.Layout.Format()], Bfloat16: lease.Layout.Shape(0).BFloat16,
+		SparseTokens: uint32(lease.Layout.SparseTokens()),
 	}
 	for _, g := range lease.Layout.Groups {
 		group := &workerv1.Group{
@@ -50,6 +51,9 @@ func DecodeOpen(open *workerv1.Open) (*step.Layout, error) {
 	case !slices.Contains(KVFormats, open.KvFormat):
 		return nil, fmt.Errorf("this worker does not know KV format %d: upgrade it, or change --kv-cache-dtype", open.KvFormat)
 	}
+	if err := step.CheckSparseTokens(int(open.SparseTokens)); err != nil {
+		return nil, err
+	}
 	var groups []step.Group
 	for _, g := range open.Groups {
 		group := step.Group{Readers: int(g.GetReaders()), Shape: step.Shape{
@@ -69,5 +73,5 @@ func DecodeOpen(open *workerv1.Open) (*step.Layout, error) {
 	if limit := MaxTensorBytes / 4 / cols; open.MaxRows < 1 || int(open.MaxRows) > limit {
 		return nil, fmt.Errorf("steps of %d rows: a message holds 1 to %d rows of this model, so lower --max-num-batched-tokens", open.MaxRows, limit)
 	}
-	return layout, nil
+	return layout.Sparse(int(open.SparseTokens)), nil
 }

@@ -33,6 +33,7 @@ func main() {
 			}
 		}),
 		write("packed", (*file).packedKernels),
+		write("summary", (*file).summaryDots),
 		write("vector", func(f *file) {
 			f.vectorKernels()
 			f.read()

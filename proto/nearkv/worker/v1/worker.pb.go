@@ -595,7 +595,14 @@ type Open struct {
 	Groups []*Group `protobuf:"bytes,11,rep,name=groups,proto3" json:"groups,omitempty"`
 	// A page's memory is this many parts, each with one layer of its group, or
 	// several if they are small. Every page is as large as the largest group needs.
-	Planes        uint32 `protobuf:"varint,12,opt,name=planes,proto3" json:"planes,omitempty"`
+	Planes uint32 `protobuf:"varint,12,opt,name=planes,proto3" json:"planes,omitempty"`
+	// If not 0, a multiple of page_tokens from 256 on: attention is sparse in groups
+	// without a window. For each KV head, a row of a query that decodes reads the
+	// sequence's first page, its 4 latest, and those between that the worker thinks
+	// best. That makes so many tokens if the worker holds the whole sequence, and
+	// otherwise it reads the same share of those between that it holds. A table whose
+	// rows times pages pass 33 times the whole pool is exact for the queries beyond.
+	SparseTokens  uint32 `protobuf:"varint,13,opt,name=sparse_tokens,json=sparseTokens,proto3" json:"sparse_tokens,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -682,6 +689,13 @@ func (x *Open) GetGroups() []*Group {
 func (x *Open) GetPlanes() uint32 {
 	if x != nil {
 		return x.Planes
+	}
+	return 0
+}
+
+func (x *Open) GetSparseTokens() uint32 {
+	if x != nil {
+		return x.SparseTokens
 	}
 	return 0
 }
@@ -1687,7 +1701,7 @@ const file_nearkv_worker_v1_worker_proto_rawDesc = "" +
 	"\x04Busy\x12!\n" +
 	"\fattend_nanos\x18\x01 \x01(\x04R\vattendNanos\x12\x1f\n" +
 	"\vpages_nanos\x18\x02 \x01(\x04R\n" +
-	"pagesNanos\"\xa5\x02\n" +
+	"pagesNanos\"\xca\x02\n" +
 	"\x04Open\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x12\x1f\n" +
 	"\vpage_tokens\x18\x02 \x01(\rR\n" +
@@ -1698,7 +1712,8 @@ const file_nearkv_worker_v1_worker_proto_rawDesc = "" +
 	"\bbfloat16\x18\n" +
 	" \x01(\bR\bbfloat16\x12/\n" +
 	"\x06groups\x18\v \x03(\v2\x17.nearkv.worker.v1.GroupR\x06groups\x12\x16\n" +
-	"\x06planes\x18\f \x01(\rR\x06planesJ\x04\b\x03\x10\a\"\xb3\x01\n" +
+	"\x06planes\x18\f \x01(\rR\x06planes\x12#\n" +
+	"\rsparse_tokens\x18\r \x01(\rR\fsparseTokensJ\x04\b\x03\x10\a\"\xb3\x01\n" +
 	"\x05Group\x12\x16\n" +
 	"\x06layers\x18\x01 \x03(\rR\x06layers\x12\x14\n" +
 	"\x05heads\x18\x02 \x01(\rR\x05heads\x12\x19\n" +
