@@ -34,6 +34,8 @@ type Config struct {
 	DType        string // auto, float32, float16 or bfloat16
 	KVCacheDType string // auto, float16, fp8, fp8_e4m3, fp8_e5m2 or int8
 
+	SparseAttentionTokens int // lossy; 0 is exact attention
+
 	Device               string // auto, cpu or cuda
 	DeviceCPUs           string // a list such as "0-3"
 	DeviceKVTokens       int
@@ -131,7 +133,7 @@ func (c Config) parse() (*settings, error) {
 	}
 	return s, errors.Join(
 		s.parseModel(), s.parseDevice(), s.parseWorkers(), s.parsePlacement(), s.parseKVFormat(), s.parseLatency(),
-		s.parseExperts(), s.parseSpeculation(), s.checkPool(),
+		s.parseSparse(), s.parseExperts(), s.parseSpeculation(), s.checkPool(),
 		within("--max-model-len", c.MaxModelLen, 2, maxTokens),
 		within("--max-num-seqs", c.MaxNumSeqs, 1, maxRows),
 		within("--max-num-queued-reqs", c.MaxNumQueuedReqs, 1, maxQueued),

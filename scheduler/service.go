@@ -37,6 +37,7 @@ func (e service) ResetPrefixCache() {
 
 func (e service) Device() step.DeviceInfo {
 	info := step.DeviceInfo{Name: e.deviceName, DType: e.dtype.String(), Quantization: e.quantisation, KVCacheDType: e.setup.WorkerFormat.String(), GPU: e.backend.GPUStats()}
+	info.SparseTokens = e.setup.SparseTokens
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	devicePages, _ := e.core.Capacity(core.OnDevice)

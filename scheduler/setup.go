@@ -49,6 +49,9 @@ func (l *loop) setUp(ctx context.Context, s *settings, dir string, config *model
 	}
 	l.setup = s.setup(m, l.info.MaxModelLen)
 	loadedOn := dev
+	if err := l.checkSparse(); err != nil {
+		return err
+	}
 	experts, handsOff := dev.(*executor.HostExperts)
 	if handsOff {
 		dev = experts.Device
@@ -114,7 +117,8 @@ func (l *loop) devicePages() int {
 
 func (s *settings) setup(m *model.Model, maxContext int) *step.Setup {
 	setup := &step.Setup{
-		Layout: m.Layout, WorkerFormat: s.kvFormat, MaxRows: s.MaxNumBatchedTokens, MaxSampled: s.maxSampled(), MaxContext: maxContext, HeadShare: m.HeadShare,
+		Layout: m.Layout, WorkerFormat: s.kvFormat, SparseTokens: s.SparseAttentionTokens,
+		MaxRows: s.MaxNumBatchedTokens, MaxSampled: s.maxSampled(), MaxContext: maxContext, HeadShare: m.HeadShare,
 		DelayDepth: cmp.Or(s.DelayDepth, 1), FixedPlacement: s.ratio != freePlacement, Strategy: s.strategy, TPOT: s.tpot,
 		Speculation: s.speculation.Speculation,
 	}

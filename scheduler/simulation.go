@@ -78,7 +78,7 @@ func (v *Simulation) openHost(*settings, device.Config) (device.Host, error) {
 
 func (v *Simulation) addWorkers(_ context.Context, s *settings) (pages []int, _ error) {
 	v.setup.SharedCores, v.setup.ExpertsShareCores = v.rig.SharedCores, v.split.Mixtures > 0 && !v.rig.ExpertsApart
-	layout := v.setup.Layout.As(s.kvFormat)
+	layout := v.setup.WorkerLayout()
 	for _, host := range v.rig.Hosts {
 		w := sim.NewWorker(host.Processor, v.Clock, layout, int(min(host.KVBytes/layout.PageBytes(), int64(s.fullPages(layout, s.MaxModelLen)))), v.executor.AreaBytes())
 		w.Latency, w.Link = host.Latency, host.Link

@@ -55,7 +55,7 @@ func (e *Engine) start(ctx context.Context, s *settings) (*model.Config, error) 
 	if err := e.setUp(ctx, s, dir, config, e, stopwatch()); err != nil {
 		return nil, err
 	}
-	e.logPools(s)
+	e.logPools()
 	if err := e.fitContext(s); err != nil {
 		return nil, err
 	}
@@ -136,13 +136,13 @@ func stopwatch() func() time.Duration {
 	return func() time.Duration { return time.Since(start) }
 }
 
-func (e *Engine) logPools(s *settings) {
+func (e *Engine) logPools() {
 	log := func(place string, pages int, pageBytes int64) {
 		e.log.Info("KV pool", zap.String("place", place), zap.Int("tokens", e.setup.Layout.PoolTokens(pages)), zap.String("size", host.FormatBytes(int64(pages)*pageBytes)))
 	}
 	log("device", e.devicePages(), e.backend.PageBytes(e.setup.Layout))
 	for _, w := range e.workers.leases {
-		log("worker "+w.String(), w.Pages(), e.setup.Layout.As(s.kvFormat).PageBytes())
+		log("worker "+w.String(), w.Pages(), e.setup.WorkerLayout().PageBytes())
 	}
 }
 

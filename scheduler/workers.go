@@ -59,7 +59,7 @@ func (w *workers) expected() bool { return !w.leftAt.IsZero() && time.Since(w.le
 func (e *Engine) addWorkers(ctx context.Context, s *settings) (pages []int, err error) {
 	config := fleet.Config{
 		Terms: step.Lease{
-			Layout: e.setup.Layout.As(s.kvFormat), MaxRows: s.MaxNumBatchedTokens, AreaBytes: e.executor.AreaBytes(),
+			Layout: e.setup.WorkerLayout(), MaxRows: s.MaxNumBatchedTokens, AreaBytes: e.executor.AreaBytes(),
 			Timeout: s.WorkerTimeout, Silence: s.WorkerSilenceTimeout, Credentials: s.credentials(), NoSharedMemory: s.noSharedMemory,
 		},
 		Command: s.Command, Entries: s.addresses, Wait: s.WorkerWait, Resolver: s.resolver, Log: e.log,

@@ -52,3 +52,16 @@ func DefaultBatchesConfig() BatchesConfig {
 		Batches: []string{"64x2048", "1x131072", "256x128", "32x1024"}, KVBytes: 1 << 30,
 	}
 }
+
+// SparseConfig configures `nearkv bench kernel sparse`.
+type SparseConfig struct {
+	Grid
+	Context      int
+	SparseTokens int
+	KVBytes      int64 // the least that a full pass reads
+}
+
+// DefaultSparseConfig reads an eighth of a long context.
+func DefaultSparseConfig() SparseConfig {
+	return SparseConfig{Grid: DefaultConfig().Grid, Context: 32768, SparseTokens: 4096, KVBytes: 1 << 30}
+}

@@ -58,6 +58,17 @@ func RunBatches(ctx context.Context, cfg BatchesConfig, out io.Writer) error {
 	})
 }
 
+// RunSparse measures sparse attention beside full attention, and writes a report to out.
+func RunSparse(ctx context.Context, cfg SparseConfig, out io.Writer) error {
+	return writeRows(ctx, cfg, cfg.JSON, out, measureSparse, func(row SparseRow) (header, lines string) {
+		header = fmt.Sprintf("Measured on %s: %s kernels for %s, %s KV, sparse attention to %d of %d tokens.\n\n"+
+			"head size  group  threads  sequences  full ms  weighing pages  sparse ms  speed-up",
+			row.CPU, row.ISA, row.DType, row.KVDType, row.SparseTokens, row.Context)
+		return header, fmt.Sprintf("%9d  %5d  %7d  %9d  %7.2f  %+13.1f%%  %9.2f  %7.2fx\n", row.HeadDim, row.Group, row.Threads,
+			row.Sequences, row.FullMs, 100*(row.WeighedMs/row.FullMs-1), row.SparseMs, row.FullMs/row.SparseMs)
+	})
+}
+
 // writeRows writes a benchmark's rows as they end, under the first one's header, or all at once as JSON.
 func writeRows[C, R any](ctx context.Context, cfg C, asJSON bool, out io.Writer,
 	run func(context.Context, C, func(R) error) error, format func(R) (header, lines string),

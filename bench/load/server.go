@@ -4,6 +4,8 @@ import (
 	"cmp"
 	"fmt"
 	"strings"
+
+	"github.com/nearkv/nearkv/internal/step"
 )
 
 // Server is what a nearkv server said of itself during a run. Its figures
@@ -13,6 +15,7 @@ type Server struct {
 	DType          string   `json:"dtype"`
 	Quantization   string   `json:"quantization,omitempty"`
 	KVCacheDType   string   `json:"kv_cache_dtype,omitempty"`
+	SparseTokens   int      `json:"sparse_attention_tokens,omitempty"`
 	KVTokens       *float64 `json:"device_kv_tokens"` // as the run began
 	WorkerKVTokens *float64 `json:"worker_kv_tokens"`
 	// The share of decode attention's context tokens that workers read; nil without decode steps.
@@ -71,7 +74,7 @@ func (s *Server) lines() (lines []string) {
 		}
 		return fmt.Sprintf(format, *x/unit)
 	}
-	add("Device", s.Device, s.DType, s.Quantization)
+	add("Device", s.Device, s.DType, s.Quantization, step.DescribeSparse(s.SparseTokens))
 	add("KV pools (tokens)", show("%.0f on the device", s.KVTokens, 1), show("%.0f on workers", s.WorkerKVTokens, 1), s.KVCacheDType)
 	add("Offload ratio reached", show("%.3f", s.OffloadRatio, 1))
 	if s.TokensPerRead > 0 {

@@ -108,6 +108,9 @@ func (w *watcher) result() (s *Server, warnings []string) {
 		Quantization: cmp.Or(w.first.labels(deviceMetric, "quantization")...), KVCacheDType: cmp.Or(w.first.labels(deviceMetric, "kv_cache_dtype")...),
 		KVTokens: w.first.value(capacity, "device"), WorkerKVTokens: w.first.value(capacity, "worker"), GPU: w.gpu,
 	}
+	if tokens := w.first.value("nearkv_sparse_attention_tokens", ""); tokens != nil {
+		s.SparseTokens = int(*tokens)
+	}
 	device, worker := attended(w.first, w.last, "device"), attended(w.first, w.last, "worker")
 	if w.restarted {
 		warnings = append(warnings, "the offload ratio is unknown: the server restarted during the run, or several share --base-url")

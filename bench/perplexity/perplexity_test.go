@@ -27,7 +27,7 @@ func TestPerplexityIsThatOfTransformers(t *testing.T) {
 	}
 	want := math.Exp(loss / (context - 1))
 	text := append(fixture.Tokens[:context:context], fixture.Tokens[:context]...)
-	r, err := score(t.Context(), Config{Sequences: 2, Context: context}, engine.Service(), text)
+	r, err := score(t.Context(), Config{Sequences: 2, Context: context}, engine.Service(), text, nil)
 	if err != nil || r.Scored != 2*(context-1) || r.Offloaded != 0 || !(math.Abs(r.Perplexity/want-1) < 1e-3) || !(math.Abs(r.Sequences[1]/want-1) < 1e-3) {
 		t.Errorf("got %+v and %v, want a perplexity of %v", r, err, want)
 	}
@@ -37,7 +37,7 @@ func TestPerplexityIsThatOfTransformers(t *testing.T) {
 		"--sequences is":  {Context: 2},
 		"has 180 tokens,": {Sequences: 3, Context: context},
 	} {
-		if _, err := score(t.Context(), cfg, engine.Service(), text); err == nil || !strings.Contains(err.Error(), message) {
+		if _, err := score(t.Context(), cfg, engine.Service(), text, nil); err == nil || !strings.Contains(err.Error(), message) {
 			t.Errorf("%+v gave %v", cfg, err)
 		}
 	}

@@ -221,6 +221,7 @@ func (p *planner) flags(r *run) []string {
 	add("--stream-experts", p.cfg.StreamExperts)
 	add("--quantization", p.cfg.Quantization)
 	add("--kv-cache-dtype", p.kvCacheDType(r))
+	add("--sparse-attention-tokens", strconv.Itoa(p.sparseTokens(r)))
 	if r.strategy == step.Auto.String() {
 		add("--tpot-slo", p.cfg.TPOTSLO)
 	}

@@ -53,6 +53,7 @@ type Config struct {
 	CPUMoE               bool
 	NCPUMoE              string
 	StreamExperts        string
+	SparseAttentionTokens int
 	SpeculativeConfig    string
 
 	// AcceptanceRate is the chance that is assumed for each token of a draft, given those before it. With nil, nothing is drafted.
@@ -152,6 +153,9 @@ func Run(ctx context.Context, cfg Config, log *zap.Logger) (*Result, error) {
 		given.strategy = policyRun
 		r.strategies = append(r.strategies, p.add(given))
 	}
+	if cfg.SparseAttentionTokens > 0 && !slices.ContainsFunc(p.runs, func(r *run) bool { return p.sparseTokens(r) > 0 }) {
+		return nil, errors.New("--sparse-attention-tokens applies only to attention on workers, and this --strategy and --offload-ratio have none: drop one of them")
+	}
 	log.Info("simulating", zap.Int("requests", len(given.requests)), zap.Int("runs", len(p.runs)))
 	if cfg.AcceptanceRate != nil && !slices.ContainsFunc(p.runs, func(r *run) bool { return p.speculation.of(r) != noSpeculation }) {
 		return nil, errors.New("the method self drafts for sequences that workers attend, and this --strategy and --offload-ratio have none: drop one of them, or --acceptance-rate")
@@ -193,7 +197,7 @@ func (p *planner) layout() (*step.Layout, error) {
 	if err != nil {
 		return nil, err
 	}
-	return described.Layout.As(format), nil
+	return described.Layout.As(format).Sparse(p.cfg.SparseAttentionTokens), step.CheckSparseTokens(p.cfg.SparseAttentionTokens)
 }
 
 // add returns the run of a setting, which it adds unless it has been.
@@ -281,12 +285,21 @@ func (p *planner) kvCacheDType(r *run) string {
 	return p.cfg.KVCacheDType
 }
 
+// sparseTokens returns a run's --sparse-attention-tokens. It applies only where workers attend.
+func (p *planner) sparseTokens(r *run) int {
+	if ratio, err := strconv.ParseFloat(r.ratio, 64); r.workers == 0 || r.strategy == step.Stream.String() || err == nil && ratio == 0 {
+		return 0
+	}
+	return p.cfg.SparseAttentionTokens
+}
+
 func (p *planner) predict(ctx context.Context, r *run) error {
 	config := scheduler.Config{
 		Model: p.cfg.Model, Strategy: r.strategy, OffloadRatio: r.ratio, DelayDepth: p.cfg.DelayDepth,
 		DeviceKVTokens: p.hardware.pool, MaxModelLen: p.longest, MaxNumSeqs: p.cfg.MaxNumSeqs, MaxNumBatchedTokens: p.hardware.rows,
 	}
-	config.KVCacheDType = p.kvCacheDType(r)
+	r.SparseTokens = p.sparseTokens(r)
+	config.KVCacheDType, config.SparseAttentionTokens = p.kvCacheDType(r), r.SparseTokens
 	r.SpeculativeConfig = p.speculation.of(r)
 	config.SpeculativeConfig = r.SpeculativeConfig
 	config.NCPUMoE, config.StreamExperts = strconv.Itoa(p.hardware.split.Layers), "none"
@@ -317,6 +330,9 @@ func (p *planner) notes() []string {
 	}
 	if p.cfg.GPU != "" && p.hardware.quantisation != "" {
 		notes = append(notes, "Quantised weights are priced as read and dequantised once for every 32 rows, at 60% of the GPU's rate of instructions, and above 128 rows as expanded for cuBLAS.")
+	}
+	if tokens := p.cfg.SparseAttentionTokens; tokens > 0 {
+		notes = append(notes, "Workers use "+step.DescribeSparse(tokens)+". The device, and so gpu-only and stream, attends exactly.")
 	}
 	notes = append(notes, p.speculation.note())
 	if p.longest > p.model.MaxPositions {

@@ -10,6 +10,8 @@ import (
 
 	"github.com/dustin/go-humanize"
 	"github.com/dustin/go-humanize/english"
+
+	"github.com/nearkv/nearkv/internal/step"
 )
 
 // number gives three significant digits, or all of a larger whole part.
@@ -79,6 +81,14 @@ func (f figure) String() string { return f.Median + when(f.Range != "", " ("+f.R
 // heading names the hardware and the model.
 func (s *system) heading() string { return join(", ", s.Model, s.label) }
 
+// sparseTokens returns the sparse attention that some of the runs used, or 0.
+func sparseTokens(runs []run) (tokens int) {
+	for _, r := range runs {
+		tokens = max(tokens, r.SparseTokens)
+	}
+	return tokens
+}
+
 // poolName gives the pool that gpu-only really had, where that is known.
 func (g *group) poolName() string {
 	tokens := g.pool
@@ -97,7 +107,7 @@ func (g *group) poolName() string {
 
 // conditions is all that a group's rows share, beside their system.
 func (g *group) conditions() string {
-	return join("; ", g.load, g.poolName(), when(g.threads > 0, "beside "+count(g.threads, "thread")), g.speculation())
+	return join("; ", g.load, g.poolName(), when(g.threads > 0, "beside "+count(g.threads, "thread")), g.speculation(), step.DescribeSparse(sparseTokens(g.runs)))
 }
 
 // family is a strategy at any ratio and number of workers.
@@ -111,7 +121,8 @@ func (r *row) fixedRatio() bool {
 
 // name tells a row from the others in its group.
 func (r *row) name() string {
-	details := join(", ", when(r.fixedRatio(), "ratio "+r.OffloadRatio), when(r.Workers > 0, count(r.Workers, "worker")), r.draftLength())
+	details := join(", ", when(r.fixedRatio(), "ratio "+r.OffloadRatio), when(r.Workers > 0, count(r.Workers, "worker")), r.draftLength(),
+when(sparseTokens(r.runs) > 0, fmt.Sprint("sparse ", sparseTokens(r.runs))))
 	return r.family() + when(details != "", " ("+details+")")
 }
 
@@ -121,7 +132,8 @@ func (r *row) flags() string {
 		return ""
 	}
 	return join(" ", "--strategy "+r.Strategy, when(r.fixedRatio(), "--offload-ratio "+r.OffloadRatio),
-		when(r.Workers > 0, fmt.Sprint("--workers ", r.Workers)), when(r.family() != r.Strategy, fmt.Sprint("--delay-depth ", r.DelayDepth)), r.speculationFlag())
+		when(r.Workers > 0, fmt.Sprint("--workers ", r.Workers)), when(r.family() != r.Strategy, fmt.Sprint("--delay-depth ", r.DelayDepth)), r.speculationFlag(),
+		when(sparseTokens(r.runs) > 0, fmt.Sprint("--sparse-attention-tokens ", sparseTokens(r.runs))))
 }
 
 func (s *system) host() string {

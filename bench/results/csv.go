@@ -77,6 +77,7 @@ func (f *File) row(p Point) (r row) {
 	r.number("spec_decode_num_drafts", float64(drafts.Verified), known)
 	r.number("spec_decode_draft_tokens", float64(drafts.Tokens), known)
 	r.number("spec_decode_accepted_tokens", float64(drafts.Accepted), known)
+	r.number("sparse_attention_tokens", float64(p.SparseTokens), p.SparseTokens > 0)
 	return r
 }
 

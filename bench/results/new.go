@@ -91,6 +91,7 @@ func (p *Point) Record(r *load.Result) {
 	}
 	whole := func(x *float64) int { return int(*cmp.Or(x, new(0.0))) }
 	p.DeviceCapacityTokens, p.WorkerKVTokens = whole(server.KVTokens), whole(server.WorkerKVTokens)
+	p.SparseTokens = server.SparseTokens
 	p.RatioReached, p.Time = server.OffloadRatio, server.Time
 	if server.GPU != nil {
 		p.PowerWatts = server.GPU.MeanPowerWatts

@@ -65,6 +65,7 @@ type Point struct {
 	Repeat         int    `json:"repeat"`
 	Error          string `json:"error,omitempty"` // why it has no figures
 	WorkerKVTokens int    `json:"worker_kv_tokens"`
+	SparseTokens   int    `json:"sparse_attention_tokens,omitempty"` // 0 if attention was exact
 	// DeviceCapacityTokens is the device's pool as the server reported it, without the stream buffer.
 	DeviceCapacityTokens int      `json:"device_capacity_tokens,omitempty"`
 	Warnings             []string `json:"warnings,omitempty"`

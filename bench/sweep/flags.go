@@ -6,10 +6,14 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+
+	"github.com/nearkv/nearkv/internal/step"
 )
 
 // Flags that a server refuses unless it has workers.
 var workerFlags = []string{"kv-memory", "token-file", "mtls-cert", "mtls-key", "mtls-ca"}
+
+const sparseFlag = "sparse-attention-tokens"
 
 // flagValue returns the last value of a flag, or "".
 func flagValue(flags []Flag, name string) (value string) {
@@ -67,6 +71,7 @@ func (e engine) args(user []Flag) []string {
 		case f.Name == "gpu-memory-utilization" && e.pool > 0:
 		case e.workers.count == 0 && slices.Contains(workerFlags, f.Name):
 		case e.workers.count == 0 && f.Name == "kv-cache-dtype" && f.Value == "int8": // which only workers store
+		case f.Name == sparseFlag && (e.workers.count == 0 || e.strategy == step.Stream.String() || e.ratio == "0"): // no worker attends
 		default:
 			args = append(args, "--"+f.Name+"="+f.Value)
 		}

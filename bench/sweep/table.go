@@ -8,12 +8,15 @@ import (
 	"text/tabwriter"
 
 	"github.com/nearkv/nearkv/bench/results"
+	"github.com/nearkv/nearkv/internal/step"
 )
 
 // writeTable gives each setting's medians over its measured repeats, load by load.
 func writeTable(w io.Writer, g grid, loads []workload, points []results.Point) error {
 	repeats := map[results.Setting][]results.Point{}
+	var sparseTokens int
 	for _, p := range points {
+		sparseTokens = max(sparseTokens, p.SparseTokens)
 		repeats[p.Setting] = append(repeats[p.Setting], p)
 	}
 	throughput := func(p results.Point) *float64 { return &p.OutputThroughput }
@@ -56,6 +59,9 @@ func writeTable(w io.Writer, g grid, loads []workload, points []results.Point) e
 	}
 	if slices.ContainsFunc(points, func(p results.Point) bool { return p.Drafts != nil && p.Accepted > 0 }) {
 		text.WriteString("\nDrafts were accepted, on random prompts: real text may be slower.")
+	}
+	if sparseTokens > 0 {
+		text.WriteString("\nWorkers used " + step.DescribeSparse(sparseTokens) + ".")
 	}
 	_, err := fmt.Fprint(w, text.String(), "\nMedians over repeats. Tokens are output tokens; gain is over gpu-only with the same pool and neighbour.\n")
 	return err

@@ -32,7 +32,7 @@ Its passes alternate, on the same threads, with a plain sequential read of as ma
 a loop in registers that does attention's number of multiply-adds in float32.`,
 		RunE: func(cmd *cobra.Command, _ []string) error { return kernel.Run(cmd.Context(), cfg, cmd.OutOrStdout()) },
 	}
-	cmd.AddCommand(benchSharedCommand(), benchBatchesCommand())
+	cmd.AddCommand(benchSharedCommand(), benchBatchesCommand(), benchSparseCommand())
 	gridFlags(cmd, &cfg.Grid)
 	f := cmd.Flags()
 	f.IntVar(&cfg.Context, "context", cfg.Context, "tokens in each sequence")
@@ -77,5 +77,25 @@ its page table, the storing of each row's KV, and a round trip for each layer.`,
 	gridFlags(cmd, &cfg.Grid)
 	cmd.Flags().StringSliceVar(&cfg.Batches, "batches", cfg.Batches, "batches, each as SEQUENCESxTOKENS")
 	cmd.Flags().Var(size{&cfg.KVBytes}, "kv-memory", kvMemoryUsage)
+	return cmd
+}
+
+func benchSparseCommand() *cobra.Command {
+	cfg := kernel.DefaultSparseConfig()
+	cmd := &cobra.Command{
+		Use:   "sparse",
+		Short: "Measure sparse attention against full attention",
+		Long: `Run a layer as a worker does, storing each row's KV, and scoring and choosing pages included.
+Its passes alternate with full attention, and with full attention that also weighs pages for self-drafting.
+Keys are random, so the chosen pages are scattered.`,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			return kernel.RunSparse(cmd.Context(), cfg, cmd.OutOrStdout())
+		},
+	}
+	gridFlags(cmd, &cfg.Grid)
+	f := cmd.Flags()
+	f.IntVar(&cfg.Context, "context", cfg.Context, "tokens in each sequence")
+	f.IntVar(&cfg.SparseTokens, "sparse-attention-tokens", cfg.SparseTokens, "how many of those a row reads")
+	f.Var(size{&cfg.KVBytes}, "kv-memory", kvMemoryUsage)
 	return cmd
 }

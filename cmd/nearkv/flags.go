@@ -104,6 +104,7 @@ func engineFlags(f *pflag.FlagSet, c *scheduler.Config) {
 	f.BoolVar(&c.NoEnablePrefixCaching, "no-enable-prefix-caching", false, "compute every prompt from its start")
 	f.StringVar(&c.DType, "dtype", "auto", "format of the weights, to which operands may be rounded too: auto (the checkpoint's, if the device has it), float32, float16 or bfloat16")
 	f.StringVar(&c.KVCacheDType, "kv-cache-dtype", "auto", "format of KV: auto (float16) or float16; or, lossy, fp8 (fp8_e4m3) or fp8_e5m2, which hold 2x the tokens everywhere, or int8, which holds about 1.9x on workers only")
+	f.Var(tokenCount{&c.SparseAttentionTokens, false}, "sparse-attention-tokens", "lossy: a generated token reads only so many of its KV tokens on workers, such as 4096: the first, the latest, and those that seem to matter (default: all)")
 	f.StringVar(&c.LoadFormat, "load-format", "auto", "auto, safetensors, gguf, or dummy (seeded random weights, from config.json alone)")
 	f.StringVarP(&c.Quantization, "quantization", "q", "", "the `method` that the checkpoint must be quantised with, such as awq or gptq; or, lossy, fp8 to quantise a 16-bit one at load (default: the checkpoint's)")
 	f.StringVar(&c.Revision, "revision", "", "branch, tag or commit of a Hugging Face model (default main)")

@@ -63,6 +63,7 @@ Every figure is a prediction.`,
 	f.StringVar(&cfg.KVCacheDType, "kv-cache-dtype", "auto", "format of KV, as for serve")
 	f.StringVar(&cfg.SpeculativeConfig, "speculative-config", "auto", "as for serve, with the method self, ngram or mtp; auto is self with an --acceptance-rate, and otherwise none")
 	f.Float64Var(&acceptance, "acceptance-rate", 0, "predict speculation, and assume this `chance` for each token of a draft, given those before it (default: no speculation)")
+	f.Var(tokenCount{&cfg.SparseAttentionTokens, false}, "sparse-attention-tokens", "lossy: tokens that a row reads on workers, as for serve")
 	f.IntVar(&cfg.DelayDepth, "delay-depth", 0, "passes that a delayed row may spend at a layer, as for serve")
 	f.IntVar(&cfg.DeviceKVTokens, "device-kv-tokens", 0, "the device's KV pool, as for serve")
 	f.Float64Var(&cfg.GPUMemoryUtilization, "gpu-memory-utilization", 0, "share of the GPU's memory in use, as for serve")

@@ -10,6 +10,7 @@ type Described interface {
 type DeviceInfo struct {
 	Name, DType, KVCacheDType string
 	Quantization              string    // each encoding's share of the weights; "" if there is none
+	SparseTokens              int       // that a row reads on workers; 0 if attention is exact
 	KVTokens, WorkerKVTokens  int       // the pools' sizes; a lost worker's does not count
 	Sequences                 int       // that can run at once; fewer than were asked for if their recurrent states do not fit
 	HandOff                   string    // whether the device rings workers itself, or else why not

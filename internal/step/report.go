@@ -40,6 +40,7 @@ type WorkerReport struct {
 type Setup struct {
 	Layout              *Layout
 	WorkerFormat        KVFormat
+	SparseTokens        int // see Layout.Sparse
 	MaxRows, MaxSampled int
 	StreamPages         int // that the device's stream buffer holds; 0 if there is none
 	States              int // recurrent ones on the device; 0 if the model has none
@@ -64,6 +65,9 @@ type Setup struct {
 	// TPOT is the longest gap between two tokens that auto aims for: NoTPOT, or 0 for a multiple of a gpu-only step.
 	TPOT time.Duration
 }
+
+// WorkerLayout returns a new copy of the layout that workers have.
+func (s *Setup) WorkerLayout() *Layout { return s.Layout.As(s.WorkerFormat).Sparse(s.SparseTokens) }
 
 // StreamsExperts reports whether a batch takes the host's experts through the device, instead of running them on the host.
 func (s *Setup) StreamsExperts(rows int) bool {

@@ -75,3 +75,11 @@ func (s *Shape) SparseReads(span *Span, position, rows int) (tokens int) {
 	}
 	return tokens + span.Held(Candidates(position+rows-1))/PageTokens
 }
+
+// DescribeSparse names sparse attention in a result, or returns "" for 0 tokens.
+func DescribeSparse(tokens int) string {
+	if tokens == 0 {
+		return ""
+	}
+	return fmt.Sprintf("sparse attention to %d tokens (lossy)", tokens)
+}

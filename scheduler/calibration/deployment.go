@@ -61,6 +61,9 @@ func (d *Deployment) key() string {
 	if d.Setup.WorkerFormat != step.KVFloat16 {
 		key += fmt.Sprintf("; %v KV", d.Setup.WorkerFormat)
 	}
+	if d.Setup.SparseTokens > 0 {
+		key += "; " + step.DescribeSparse(d.Setup.SparseTokens)
+	}
 	for _, worker := range d.Workers {
 		if worker.Shared() { // a child's address differs in every run
 			key += fmt.Sprintf("; %s worker on CPUs %v", worker.ISA(), worker.CPUs())

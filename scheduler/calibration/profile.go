@@ -43,7 +43,7 @@ func (d *Deployment) Profile(m Measurer, rounds int) (_ *Profile, err error) {
 		DeviceKVTokens: setup.Layout.PoolTokens(d.DevicePages + (setup.StreamPages+setup.Layout.Planes-1)/setup.Layout.Planes),
 	}
 	for _, worker := range d.Workers {
-		p.WorkerKVBytes = append(p.WorkerKVBytes, int64(worker.Pages())*setup.Layout.As(setup.WorkerFormat).PageBytes())
+		p.WorkerKVBytes = append(p.WorkerKVBytes, int64(worker.Pages())*setup.WorkerLayout().PageBytes())
 	}
 	costs := median(tables)
 	p.Device, p.Workers = executor.Rates(costs)

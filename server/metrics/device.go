@@ -12,6 +12,7 @@ import (
 var (
 	deviceInfo = describe("nearkv_device_info", "The device that runs the dense layers, their type, the encodings of any quantised weights, and the format of KV; always 1.", "name", "dtype", "quantization", "kv_cache_dtype")
 	capacity   = describe("nearkv_kv_capacity_tokens", "Tokens that the KV pools can hold, without a lost worker's.", "place")
+	sparse     = describe("nearkv_sparse_attention_tokens", "The most tokens that a generated token reads on workers, or 0 if attention is exact.")
 
 	gpuInfo       = describe("nearkv_gpu_info", "The card and its driver; always 1.", "name", "driver_version")
 	memoryUsed    = describe("nearkv_gpu_memory_used_bytes", "The card's memory in use, by any process. An empty KV pool counts.")
@@ -38,6 +39,7 @@ func (c deviceCollector) Collect(out chan<- prometheus.Metric) {
 	info(out, deviceInfo, device.Name, device.DType, device.Quantization, device.KVCacheDType)
 	gauge(out, capacity, device.KVTokens, "device")
 	gauge(out, capacity, device.WorkerKVTokens, "worker")
+	gauge(out, sparse, device.SparseTokens)
 	gpu := device.GPU
 	if gpu == nil {
 		return
