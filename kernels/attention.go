@@ -147,6 +147,9 @@ func (a *Attention) AttendRows(out step.Rows, layer []uint16, piece *step.Piece,
 func (a *Attention) pass(out step.Rows, layer []uint16, piece *step.Piece, qkv pieceRows) {
 	vectors := piece.Rows * a.shape.QueriesPerKV()
 	a.cut(vectors)
+	if piece.Scattered {
+		a.prefetchWithin()
+	}
 	a.begin(piece, qkv)
 	last := piece.KVHead + piece.KVHeads - 1
 	for n, pages := 0, walk(piece); pages.more(); n++ {

@@ -67,3 +67,20 @@ func widenedHeight(left int) int {
 	}
 	return 6
 }
+
+// prefetchWithin keeps the tiles' prefetches inside the next block. The x86 kernels with little arithmetic ask for each line again,
+// up to twice and retryBytes later each time. That starts before the block, which wastes bandwidth unless they have just read what is there.
+func (a *Attention) prefetchWithin() {
+	const retryBytes = 2048
+	lead := retryBytes / 2
+	if a.tiles[0].height*step.PageTokens*a.shape.HeadDim <= a.blockElems {
+		lead *= 2
+	}
+	if a.set.prefetch == nil || lead >= a.blockElems {
+		return
+	}
+	for i := range a.tiles {
+		t := &a.tiles[i]
+		t.ahead, t.pace = lead+t.ahead*(a.blockElems-lead)/a.blockElems, ceilDiv(t.pace*(a.blockElems-lead), a.blockElems)
+	}
+}

@@ -91,7 +91,7 @@ func assemblyInt8(attend []attendKernel) int8Kernels {
 	}
 }
 
-var avx2Summary = summaryKernels{dots: avx2SummaryDots, keyMoments: avx2KeyMoments}
+var avx2Summary = summaryKernels{dots: avx2SummaryDots, addPeak: avx2AddPeak, keyMoments: avx2KeyMoments}
 
 var avx2Packed = packedKernels{
 	width: 16, aheadBytes: 1024, round: avx2Round, scales: avx2Scales, unpack: avx2Unpack, products: avx2Products,

@@ -11,7 +11,7 @@ func assembly(isa host.ISA) *Set {
 		return &Set{
 			isa: isa, lanes: 8, // a vector is two registers
 			attend: neonAttend, int8: plainInt8, packed: neonPacked(),
-			summary: summaryKernels{dots: neonSummaryDots, keyMoments: plainSummary.keyMoments},
+			summary: summaryKernels{dots: neonSummaryDots, addPeak: neonAddPeak, keyMoments: plainSummary.keyMoments},
 			float8: []float8Kernels{
 				{format: step.KVE4M3, dims: 16, attend: neonAttendE4M3x, shrink: e4m3Shrink, round: plainFloat8(step.KVE4M3).round},
 				{format: step.KVE5M2, dims: 16, attend: neonAttendE5M2x, shrink: 1, round: plainFloat8(step.KVE5M2).round},

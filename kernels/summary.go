@@ -17,6 +17,9 @@ type summaryKernels struct {
 	// dots writes the products of a, and of b, with the n fp16 numbers at each of the first
 	// four offsets from base. It prefetches those at the other four.
 	dots func(dstA, dstB, a, b *float32, n int, base *uint16, offsets *[2 * ScoredTogether]int)
+	// addPeak adds to dst the greatest, over a page's tokens, of a weighted sum of some channels of its
+	// fp16 keys, which start at the given elements. It prefetches the same channels from ahead.
+	addPeak func(dst *float32, keys, ahead *uint16, starts []int32, weights *float32)
 	// keyMoments writes, for each channel, the sum of its keys' differences from its first key, and that of their squares.
 	keyMoments func(sums, squares []float32, keys []uint16)
 }
@@ -35,6 +38,15 @@ var plainSummary = summaryKernels{
 			}
 			unsafe.Slice(dstA, ScoredTogether)[page], unsafe.Slice(dstB, ScoredTogether)[page] = sumA, sumB
 		}
+	},
+	addPeak: func(dst *float32, keys, _ *uint16, starts []int32, weights *float32) {
+		var sums [step.PageTokens]float32
+		for i, weight := range unsafe.Slice(weights, len(starts)) {
+			for token, key := range unsafe.Slice(keys, starts[i]+step.PageTokens)[starts[i]:] {
+				sums[token] += weight * half.FromFloat16(key)
+			}
+		}
+		*dst += plainVector.max(sums[:], negativeInfinity)
 	},
 	keyMoments: func(sums, squares []float32, keys []uint16) {
 		for d := range sums {
@@ -56,13 +68,15 @@ type Summaries struct {
 	*summaryKernels
 	set     *Set
 	shape   *step.Shape
-	widened [256]uint16 // [FP8 code]: as fp16
+	numbers [256]float32 // [FP8 code]
+	widened [256]uint16  // likewise, in fp16
 
-	keys    []uint16  // of one block, in fp16
-	summary []float32 // of one block
-	vectors []float32 // [KV head][row][head in group][2*dim]
-	starts  []int     // of each one's scores
-	offsets [2 * ScoredTogether]int
+	keys      []uint16  // of one block, in fp16
+	summary   []float32 // of one block
+	spreads   []float32 // [KV head][dim]
+	sharpness []float32 // [head]
+	sums      [step.PageTokens]float32
+	offsets   [2 * ScoredTogether]int
 }
 
 // NewSummaries returns scratch for one thread, for a shape with SparseTokens.
@@ -70,15 +84,15 @@ func (s *Set) NewSummaries(shape *step.Shape) *Summaries {
 	dim := shape.HeadDim
 	m := &Summaries{
 		summaryKernels: &s.summary, set: s, shape: shape,
-		keys: make([]uint16, step.PageTokens*dim), summary: aligned(2 * dim), vectors: aligned(max(step.PieceVectors, shape.Heads) * 2 * dim),
-		starts: make([]int, max(step.PieceVectors, shape.Heads)),
+		keys: make([]uint16, step.PageTokens*dim), summary: aligned(2 * dim), spreads: make([]float32, shape.KVHeads*dim), sharpness: make([]float32, shape.Heads),
 	}
 	if dim%summaryChunk != 0 {
 		m.summaryKernels = &plainSummary
 	}
 	if number := shape.Format.Float8(); number != nil {
 		for code := range m.widened {
-			m.widened[code] = half.ToFloat16(number.Widen(byte(code)))
+			m.numbers[code] = number.Widen(byte(code))
+			m.widened[code] = half.ToFloat16(m.numbers[code])
 		}
 	}
 	return m
@@ -128,51 +142,4 @@ func (m *Summaries) keysOf(block []uint16) []uint16 {
 		}
 	}
 	return m.keys
-}
-
-// Score estimates the highest score, in powers of two, that each head of the first rows of qkv has in each of some pages.
-// scores is [row][head] and has a column for each page, rounded up to ScoredTogether.
-func (m *Summaries) Score(scores step.Rows, layer []uint16, pages []step.PageID, qkv step.Rows, rows int) {
-	most := max(1, step.PieceVectors/m.shape.Heads)
-	for row := 0; row < rows; row += most {
-		m.score(scores.From(row*m.shape.Heads), layer, pages, qkv.From(row), min(most, rows-row))
-	}
-}
-
-func (m *Summaries) score(scores step.Rows, layer []uint16, pages []step.PageID, qkv step.Rows, rows int) {
-	shape, group, size := m.shape, m.shape.QueriesPerKV(), 2*m.shape.HeadDim
-	vectors := rows * group
-	for kvHead := range shape.KVHeads {
-		for v := range vectors {
-			index := kvHead*vectors + v
-			head := kvHead*group + v%group
-			m.pack(m.vectors[index*size:][:size], qkv.Row(v / group)[head*shape.HeadDim:][:shape.HeadDim])
-			m.starts[index] = (v/group*shape.Heads + head) * scores.Stride
-		}
-	}
-	summaries, stride, elems := layer[shape.PageElems():], shape.PageStride(), shape.SummaryElems()
-	for first := 0; first < len(pages); first += ScoredTogether {
-		for i := range m.offsets {
-			m.offsets[i] = int(pages[min(first+i, len(pages)-1)]) * stride
-			_ = summaries[m.offsets[i]+elems-1]
-		}
-		for kvHead := range shape.KVHeads {
-			for a, end := kvHead*vectors, (kvHead+1)*vectors; a < end; a += 2 {
-				b := min(a+1, end-1)
-				dstA, dstB := scores.Data[m.starts[a]+first:][:ScoredTogether], scores.Data[m.starts[b]+first:][:ScoredTogether]
-				m.dots(&dstA[0], &dstB[0], &m.vectors[a*size], &m.vectors[b*size], size, &summaries[kvHead*size], &m.offsets)
-			}
-		}
-	}
-}
-
-// pack writes the vector whose product with a summary is a query's estimate.
-func (m *Summaries) pack(dst, query []float32) {
-	const deviations = 0.5
-	scale := float32(math.Log2E * m.shape.ScoreScale())
-	m.set.Blend(dst[:len(query)], query, query, scale, 0)
-	sizes := dst[len(query):][:len(query)]
-	for d, x := range query {
-		sizes[d] = deviations * scale * math.Float32frombits(math.Float32bits(x)&^(1<<31))
-	}
 }

@@ -4,4 +4,6 @@ package kernels
 
 func avx2SummaryDots(dstA *float32, dstB *float32, a *float32, b *float32, n int, base *uint16, offsets *[8]int)
 
+func avx2AddPeak(dst *float32, keys *uint16, ahead *uint16, starts []int32, weights *float32)
+
 func avx2KeyMoments(sums []float32, squares []float32, keys []uint16)

@@ -94,6 +94,55 @@ end2:
 	VZEROUPPER
 	RET
 
+// func avx2AddPeak(dst *float32, keys *uint16, ahead *uint16, starts []int32, weights *float32)
+// Requires: AVX, F16C, FMA3, MMX+
+TEXT ·avx2AddPeak(SB), NOSPLIT, $0-56
+	MOVQ   keys+8(FP), AX
+	MOVQ   ahead+16(FP), CX
+	MOVQ   starts_base+24(FP), DX
+	MOVQ   weights+48(FP), BX
+	VXORPS Y0, Y0, Y0
+	VXORPS Y1, Y1, Y1
+	VXORPS Y2, Y2, Y2
+	VXORPS Y3, Y3, Y3
+	MOVQ   starts_len+32(FP), DI
+	CMPQ   DI, $0x01
+	JL     end4
+
+loop3:
+	MOVLQSX      (DX), SI
+	PREFETCHT1   (CX)(SI*2)
+	VBROADCASTSS (BX), Y8
+	VCVTPH2PS    (AX)(SI*2), Y9
+	VFMADD231PS  Y9, Y8, Y0
+	VCVTPH2PS    16(AX)(SI*2), Y9
+	VFMADD231PS  Y9, Y8, Y1
+	VCVTPH2PS    32(AX)(SI*2), Y9
+	VFMADD231PS  Y9, Y8, Y2
+	VCVTPH2PS    48(AX)(SI*2), Y9
+	VFMADD231PS  Y9, Y8, Y3
+	ADDQ         $0x04, DX
+	ADDQ         $0x04, BX
+	SUBQ         $0x01, DI
+	CMPQ         DI, $0x01
+	JGE          loop3
+
+end4:
+	VMAXPS       Y1, Y0, Y0
+	VMAXPS       Y2, Y0, Y0
+	VMAXPS       Y3, Y0, Y0
+	VEXTRACTF128 $0x01, Y0, X1
+	VMAXPS       X1, X0, X0
+	VPERMILPS    $0x4e, X0, X1
+	VMAXPS       X1, X0, X0
+	VPERMILPS    $0xb1, X0, X1
+	VMAXPS       X1, X0, X0
+	MOVQ         dst+0(FP), AX
+	VADDSS       (AX), X0, X0
+	VMOVSS       X0, (AX)
+	VZEROUPPER
+	RET
+
 // func avx2KeyMoments(sums []float32, squares []float32, keys []uint16)
 // Requires: AVX, AVX2, F16C, FMA3
 TEXT ·avx2KeyMoments(SB), NOSPLIT, $0-72
@@ -102,9 +151,9 @@ TEXT ·avx2KeyMoments(SB), NOSPLIT, $0-72
 	MOVQ keys_base+48(FP), DX
 	MOVQ sums_len+8(FP), BX
 	CMPQ BX, $0x04
-	JL   end4
+	JL   end6
 
-loop3:
+loop5:
 	VCVTPH2PS    (DX), Y0
 	VBROADCASTSS X0, Y8
 	VSUBPS       Y8, Y0, Y0
@@ -186,8 +235,8 @@ loop3:
 	ADDQ         $0x10, CX
 	SUBQ         $0x04, BX
 	CMPQ         BX, $0x04
-	JGE          loop3
+	JGE          loop5
 
-end4:
+end6:
 	VZEROUPPER
 	RET

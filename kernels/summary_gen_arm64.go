@@ -3,3 +3,5 @@
 package kernels
 
 func neonSummaryDots(dstA, dstB, a, b *float32, n int, base *uint16, offsets *[8]int)
+
+func neonAddPeak(dst *float32, keys, ahead *uint16, starts []int32, weights *float32)

@@ -97,3 +97,73 @@ end2:
 	MOVD dstB+8(FP), R14
 	FMOVQ F4, 0(R14)
 	RET
+
+// func neonAddPeak(dst *float32, keys, ahead *uint16, starts []int32, weights *float32)
+TEXT ·neonAddPeak(SB), NOSPLIT, $0-56
+	MOVD keys+8(FP), R0
+	MOVD ahead+16(FP), R1
+	MOVD starts_base+24(FP), R2
+	MOVD weights+48(FP), R3
+	VMOVI $0, V0.B16
+	VMOVI $0, V1.B16
+	VMOVI $0, V2.B16
+	VMOVI $0, V3.B16
+	VMOVI $0, V4.B16
+	VMOVI $0, V5.B16
+	VMOVI $0, V6.B16
+	VMOVI $0, V7.B16
+	MOVD starts_len+32(FP), R4
+	SUBS $1, R4
+	BLT end2
+
+loop1:
+	MOVW (R2), R5
+	ADD R5<<1, R1, R6
+	PRFM (R6), PLDL2KEEP
+	ADD R5<<1, R0, R6
+	FMOVS (R3), F8
+	VDUP V8.S[0], V8.S4
+	FMOVQ 0(R6), F11
+	WORD $0x0e21796a // fcvtl v10.4s, v11.4h
+	WORD $0x4e21796b // fcvtl2 v11.4s, v11.8h
+	VFMLA V8.S4, V10.S4, V0.S4
+	VFMLA V8.S4, V11.S4, V1.S4
+	FMOVQ 16(R6), F11
+	WORD $0x0e21796a // fcvtl v10.4s, v11.4h
+	WORD $0x4e21796b // fcvtl2 v11.4s, v11.8h
+	VFMLA V8.S4, V10.S4, V2.S4
+	VFMLA V8.S4, V11.S4, V3.S4
+	FMOVQ 32(R6), F11
+	WORD $0x0e21796a // fcvtl v10.4s, v11.4h
+	WORD $0x4e21796b // fcvtl2 v11.4s, v11.8h
+	VFMLA V8.S4, V10.S4, V4.S4
+	VFMLA V8.S4, V11.S4, V5.S4
+	FMOVQ 48(R6), F11
+	WORD $0x0e21796a // fcvtl v10.4s, v11.4h
+	WORD $0x4e21796b // fcvtl2 v11.4s, v11.8h
+	VFMLA V8.S4, V10.S4, V6.S4
+	VFMLA V8.S4, V11.S4, V7.S4
+	ADD $4, R2
+	ADD $4, R3
+	SUBS $1, R4
+	BGE loop1
+
+end2:
+	ADD $1, R4
+	WORD $0x4e21f400 // fmax v0.4s, v0.4s, v1.4s
+	WORD $0x4e22f400 // fmax v0.4s, v0.4s, v2.4s
+	WORD $0x4e23f400 // fmax v0.4s, v0.4s, v3.4s
+	WORD $0x4e24f400 // fmax v0.4s, v0.4s, v4.4s
+	WORD $0x4e25f400 // fmax v0.4s, v0.4s, v5.4s
+	WORD $0x4e26f400 // fmax v0.4s, v0.4s, v6.4s
+	WORD $0x4e27f400 // fmax v0.4s, v0.4s, v7.4s
+	VEXT $8, V0.B16, V0.B16, V12.B16
+	WORD $0x4e2cf400 // fmax v0.4s, v0.4s, v12.4s
+	VEXT $4, V0.B16, V0.B16, V12.B16
+	WORD $0x4e2cf400 // fmax v0.4s, v0.4s, v12.4s
+	MOVD dst+0(FP), R5
+	FMOVS (R5), F12
+	VDUP V12.S[0], V12.S4
+	WORD $0x4e2cd400 // fadd v0.4s, v0.4s, v12.4s
+	FMOVS F0, (R5)
+	RET

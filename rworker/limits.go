@@ -53,8 +53,9 @@ func (l limits) choosingBytes(shape *step.Shape, pages, threads int) int {
 		return 0
 	}
 	perPage := 5 * (shape.Heads + 2*shape.KVHeads + 1) // scores, chosen pages and their indices, and the query's pages
-	perThread := 5*l.choosingPages(pages) + 16*max(step.PieceVectors, shape.Heads)*shape.HeadDim
-	return perPage*l.choosingPages(pages) + choiceBytes*l.Rows*shape.KVHeads + threads*perThread
+	perThread := 5*l.choosingPages(pages) + 8*(shape.Heads+step.PageTokens)*shape.HeadDim
+	perRow := choiceBytes*shape.KVHeads + 20*shape.Heads*shape.HeadDim // and its scorer
+	return perPage*l.choosingPages(pages) + l.Rows*perRow + threads*perThread
 }
 
 // bufferBytes returns the most that a lease holds beside its KV. The factors allow for arrays that grow by appending.

@@ -40,21 +40,21 @@ type Config struct {
 	LinkBandwidth float64       // GB/s
 
 	// These are the engine's flags of the same names.
-	Strategies           []string // none gives the whole plan
-	OffloadRatio         string
-	TPOTSLO              string
-	Quantization         string
-	KVCacheDType         string
-	DelayDepth           int
-	DeviceKVTokens       int
-	GPUMemoryUtilization float64
-	MaxNumSeqs           int
-	MaxNumBatchedTokens  int
-	CPUMoE               bool
-	NCPUMoE              string
-	StreamExperts        string
+	Strategies            []string // none gives the whole plan
+	OffloadRatio          string
+	TPOTSLO               string
+	Quantization          string
+	KVCacheDType          string
+	DelayDepth            int
+	DeviceKVTokens        int
+	GPUMemoryUtilization  float64
+	MaxNumSeqs            int
+	MaxNumBatchedTokens   int
+	CPUMoE                bool
+	NCPUMoE               string
+	StreamExperts         string
 	SparseAttentionTokens int
-	SpeculativeConfig    string
+	SpeculativeConfig     string
 
 	// AcceptanceRate is the chance that is assumed for each token of a draft, given those before it. With nil, nothing is drafted.
 	AcceptanceRate *float64

@@ -122,7 +122,7 @@ func (r *row) fixedRatio() bool {
 // name tells a row from the others in its group.
 func (r *row) name() string {
 	details := join(", ", when(r.fixedRatio(), "ratio "+r.OffloadRatio), when(r.Workers > 0, count(r.Workers, "worker")), r.draftLength(),
-when(sparseTokens(r.runs) > 0, fmt.Sprint("sparse ", sparseTokens(r.runs))))
+		when(sparseTokens(r.runs) > 0, fmt.Sprint("sparse ", sparseTokens(r.runs))))
 	return r.family() + when(details != "", " ("+details+")")
 }
 

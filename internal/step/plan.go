@@ -219,6 +219,7 @@ type Piece struct {
 	KVHead, KVHeads int
 	From, To        int // it reads only these positions
 	Window          int
+	Scattered       bool // the memory before each of its blocks is of no use to it
 }
 
 // Feed gives a row the token that the last batch of an index drew, for one of its sampled rows.

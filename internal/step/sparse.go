@@ -65,15 +65,35 @@ func (s *Shape) ChosenShare(position int) (chosen, candidates int) {
 	return s.SparseTokens/PageTokens - fixedPages, position/PageTokens + 1 - fixedPages
 }
 
-// SparseReads returns the tokens that some rows which choose read of a span, to within a page each. A summary
-// is as large as a token in fp16, and counts as one. The rows read the summaries together, and the pages each for itself.
+// SharpReads returns how many heads, those whose scores spread most, read how many channels of each candidate's keys.
+func (s *Shape) SharpReads() (heads, channels int) { return (s.KVHeads + 3) / 4, (s.HeadDim + 7) / 8 }
+
+// SparseReads returns the tokens that some rows which choose read of a span, to within a page each. Every row reads for itself.
+// What it reads of a candidate in order to choose counts by its size in fp16: a token for the summary, and half of one for the channels.
 func (s *Shape) SparseReads(span *Span, position, rows int) (tokens int) {
 	for p := position; p < position+rows; p++ {
-		held := span.Held(Candidates(p))
-		chosen, candidates := s.ChosenShare(p)
-		tokens += span.Held(0, p+1) - held + held*chosen/candidates
+		tokens += s.sparseReads(span.Held(0, p+1), span.Held(Candidates(p)), p)
 	}
-	return tokens + span.Held(Candidates(position+rows-1))/PageTokens
+	return tokens
+}
+
+// sparseReads is for one row, in a place that holds so many of its tokens, and of its candidates' tokens.
+func (s *Shape) sparseReads(visible, held, position int) int {
+	heads, channels := s.SharpReads()
+	chosen, candidates := s.ChosenShare(position)
+	token := 2 * s.KVHeads * s.HeadDim
+	return visible - held + held*chosen/candidates + held/PageTokens*(token+heads*channels*PageTokens)/token
+}
+
+// Skipped returns how many fewer tokens than Visible the last row of a context reads on one worker, in a mean layer.
+func (l *Layout) Skipped(context float64) (tokens float64) {
+	for i := range l.Groups {
+		if g, position := &l.Groups[i], int(context)-1; g.Chooses(position) {
+			from, to := Candidates(position)
+			tokens += g.Share * float64(position+1-g.sparseReads(position+1, to-from, position))
+		}
+	}
+	return tokens
 }
 
 // DescribeSparse names sparse attention in a result, or returns "" for 0 tokens.

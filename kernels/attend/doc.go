@@ -8,7 +8,7 @@
 // layer, the phases run in order, and the tasks of each phase run in parallel.
 //
 // On a worker, a last phase finds the share of attention that each page got, for the queries that ask.
-// With sparse attention, two phases before the pieces score pages by their summaries, and choose those that each
+// With sparse attention, three phases before the pieces score pages by their summaries, and choose those that each
 // row reads for each KV head. A piece then reads the chosen pages as if they followed each other.
 //
 // It is not part of the stable API, and may change.

@@ -13,6 +13,7 @@ type Phase uint8
 // The phases, in order, and their number.
 const (
 	Append Phase = iota
+	Prepare
 	Score
 	Choose
 	Attend
@@ -100,7 +101,7 @@ func (r *Runner) Tasks(call *Call) int {
 	}
 	p := &r.groups[r.layout.GroupOf(call.Layer)]
 	return [Phases]int{
-		Append: len(p.appends), Score: len(p.scorings), Choose: len(p.choices), Attend: len(p.pieces), Merge: len(p.merges), Weigh: len(p.weighings),
+		Append: len(p.appends), Prepare: len(p.scorers), Score: len(p.scorings), Choose: len(p.choices), Attend: len(p.pieces), Merge: len(p.merges), Weigh: len(p.weighings),
 	}[call.Phase]
 }
 
@@ -121,8 +122,10 @@ func (r *Runner) Run(call *Call, task, thread int) {
 		if p.summaries != nil {
 			p.summaries[thread].Update(pages, &p.appends[task])
 		}
+	case Prepare:
+		p.choices[task*shape.KVHeads].prepare(p.summaries[thread], pages, call.QKV)
 	case Score:
-		p.scorings[task].run(p.summaries[thread], pages, call.QKV)
+		p.scorings[task].run(p.summaries[thread], pages)
 	case Choose:
 		p.choices[task].run(shape, &r.choosers[thread])
 	case Attend:

@@ -7,15 +7,16 @@ import (
 	"github.com/nearkv/nearkv/kernels"
 )
 
-// minScoredPages keeps the cost of laying out a task's queries small.
-const minScoredPages = 64
+// minScoredPages keeps small the part of a task that nothing has prefetched.
+const minScoredPages = 32
 
 // choosing is the part of a plan in which rows that decode choose their pages, if the shape has SparseTokens.
 // What a row chooses depends only on its own query and position, and on the pages before it.
 type choosing struct {
 	limit int // see LimitChoosing
 
-	choosers []chooser // in order of row
+	choosers []chooser        // in order of row
+	scorers  []kernels.Scorer // [row of those]
 	scorings []scoring
 	choices  []choice
 
@@ -29,11 +30,12 @@ type choosing struct {
 // chooser is a query whose rows choose.
 type chooser struct {
 	step.Query
-	pages      []step.PageID // of all its spans
-	first, end int           // its last row's candidates among those
-	scores     step.Rows     // [row][head], with a column for each candidate
-	choices    []choice      // [row][KV head]
-	spans      []step.Span   // likewise: the chosen pages, as if they followed each other
+	pages      []step.PageID    // of all its spans
+	first, end int              // its last row's candidates among those
+	scores     step.Rows        // [row][head], with a column for each candidate
+	scorers    []kernels.Scorer // [row]
+	choices    []choice         // [row][KV head]
+	spans      []step.Span      // likewise: the chosen pages, as if they followed each other
 }
 
 // scoring is a task that scores some of a query's candidates, for all of its rows.
@@ -115,6 +117,7 @@ func (p *choosing) findChoosers(shape *step.Shape, queries []step.Query, threads
 	}
 	p.held, p.chosen, p.indices, p.scores = sized(p.held, held), sized(p.chosen, chosen), sized(p.indices, chosen), sized(p.scores, scores)
 	p.choices, p.spans = sized(p.choices, rows*shape.KVHeads), sized(p.spans, rows*shape.KVHeads)
+	p.scorers = slices.Grow(p.scorers[:cap(p.scorers)], max(0, rows-cap(p.scorers)))[:rows] // keeping their memory
 	scored := held
 	if threads > 1 {
 		scored = max(minScoredPages, held/(threads*piecesPerThread)/kernels.ScoredTogether*kernels.ScoredTogether)
@@ -137,7 +140,9 @@ func (c *chooser) layOut(shape *step.Shape, rest *choosing) {
 	}
 	c.scores.Data = take(&rest.scores, c.Rows*shape.Heads*c.scores.Stride)
 	c.choices, c.spans = take(&rest.choices, c.Rows*shape.KVHeads), take(&rest.spans, c.Rows*shape.KVHeads)
+	c.scorers = take(&rest.scorers, c.Rows)
 	for row := range c.Rows {
+		c.scorers[row].Reserve(shape)
 		n := c.rowPages(shape, row)
 		pages := c.first + n.taken + n.recent
 		for kvHead := range shape.KVHeads {
@@ -156,7 +161,7 @@ func (c *chooser) block(shape *step.Shape, row int) piece {
 		last -= step.PageTokens - 1 - position%step.PageTokens
 	}
 	return piece{
-		Piece:   step.Piece{Query: step.Query{Row: c.Row + row, Rows: 1, Position: max(0, last), Spans: spans[:1]}, KVHeads: 1},
+		Piece:   step.Piece{Query: step.Query{Row: c.Row + row, Rows: 1, Position: max(0, last), Spans: spans[:1]}, KVHeads: 1, Scattered: true},
 		choices: c.choices[row*shape.KVHeads:][:shape.KVHeads],
 	}
 }
@@ -166,9 +171,16 @@ func (c *choice) span(shape *step.Shape) []step.Span {
 	return c.spans[c.row*shape.KVHeads+c.kvHead:][:1]
 }
 
-func (s *scoring) run(summaries *kernels.Summaries, pages []uint16, qkv step.Rows) {
+// prepare sets the scorer of the choice's row.
+func (c *choice) prepare(summaries *kernels.Summaries, pages []uint16, qkv step.Rows) {
+	if c.candidates > 0 {
+		summaries.Prepare(&c.scorers[c.row], pages, c.pages[c.first:][:c.candidates], qkv.Row(c.Row+c.row))
+	}
+}
+
+func (s *scoring) run(summaries *kernels.Summaries, pages []uint16) {
 	scores := step.Rows{Data: s.scores.Data[s.from:], Stride: s.scores.Stride}
-	summaries.Score(scores, pages, s.pages[s.first+s.from:s.first+s.to], qkv.From(s.Row), s.Rows)
+	summaries.Score(scores, pages, s.pages[s.first+s.from:s.first+s.to], s.scorers)
 }
 
 func (c *choice) run(shape *step.Shape, chooser *kernels.Chooser) {

@@ -60,6 +60,7 @@ var files = map[string]func(){
 	},
 	"summary": func() {
 		summaryDots()
+		addPeak()
 		keyMoments()
 	},
 	"vector": func() {

@@ -81,3 +81,31 @@ func keyMoments() {
 	})
 	finish()
 }
+
+func addPeak() {
+	TEXT("avx2AddPeak", NOSPLIT, "func(dst *float32, keys, ahead *uint16, starts []int32, weights *float32)")
+	v, vecs := avx2.v, pageTokens/avx2.lanes
+	keys, ahead, starts, weights, start := arg("keys"), arg("ahead"), Load(Param("starts").Base(), GP64()), arg("weights"), GP64()
+	for i := range vecs {
+		VXORPS(v(i), v(i), v(i))
+	}
+	countDown(Load(Param("starts").Len(), GP64()), 1, func() {
+		MOVLQSX(at(starts, 0), start)
+		PREFETCHT1(Mem{Base: ahead, Index: start, Scale: 2})
+		VBROADCASTSS(at(weights, 0), v(8))
+		for i := range vecs {
+			VCVTPH2PS(Mem{Base: keys, Index: start, Scale: 2, Disp: 2 * avx2.lanes * i}, v(9))
+			VFMADD231PS(v(9), v(8), v(i))
+		}
+		ADDQ(U8(4), starts)
+		ADDQ(U8(4), weights)
+	})
+	for i := 1; i < vecs; i++ {
+		VMAXPS(v(i), v(0), v(0))
+	}
+	avx2.reduce(VMAXPS, 0, 1)
+	dst, peak := at(arg("dst"), 0), vectorRegister(0, 16)
+	VADDSS(dst, peak, peak)
+	VMOVSS(peak, dst)
+	finish()
+}

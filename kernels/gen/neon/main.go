@@ -33,7 +33,10 @@ func main() {
 			}
 		}),
 		write("packed", (*file).packedKernels),
-		write("summary", (*file).summaryDots),
+		write("summary", func(f *file) {
+			f.summaryDots()
+			f.addPeak()
+		}),
 		write("vector", func(f *file) {
 			f.vectorKernels()
 			f.read()

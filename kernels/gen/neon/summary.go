@@ -1,5 +1,7 @@
 package main
 
+import "fmt"
+
 // summaryDots emits summaryKernels.dots of package kernels.
 func (f *file) summaryDots() {
 	f.function("neonSummaryDots", "(dstA, dstB, a, b *float32, n int, base *uint16, offsets *[8]int)", func() {
@@ -39,5 +41,39 @@ func (f *file) summaryDots() {
 			addPairs(first, first+2)
 			f.store(first, f.arg(dst), 0)
 		}
+	})
+}
+
+// addPeak emits summaryKernels.addPeak of package kernels.
+func (f *file) addPeak() {
+	f.function("neonAddPeak", "(dst *float32, keys, ahead *uint16, starts []int32, weights *float32)", func() {
+		const sums, vecs, weight, x, temp vector = 0, 8, 8, 10, 12
+		keys, ahead, starts, weights := f.arg("keys"), f.arg("ahead"), f.arg("starts_base"), f.arg("weights")
+		for i := range vecs {
+			f.zero(sums + i)
+		}
+		f.countDown(f.arg("starts_len"), 1, func() {
+			start, channel := f.register(), f.register()
+			f.emit("MOVW (%v), %v", starts, start)
+			f.emit("ADD %v<<1, %v, %v", start, ahead, channel)
+			f.emit("PRFM (%v), PLDL2KEEP", channel)
+			f.emit("ADD %v<<1, %v, %v", start, keys, channel)
+			f.broadcast(weight, fmt.Sprintf("(%v)", weights))
+			for i := range vecs / pair {
+				f.load(x+1, channel, int(i)*vectorBytes)
+				f.widenFloat16(x, x+1)
+				both(func(half vector) { f.fmla(sums+pair*i+half, x+half, weight) })
+			}
+			f.advance(starts, 4)
+			f.advance(weights, 4)
+		})
+		for i := range vecs - 1 {
+			f.fmax(sums, sums, sums+1+i)
+		}
+		f.reduce(f.fmax, sums, temp)
+		dst := fmt.Sprintf("(%v)", f.arg("dst"))
+		f.broadcast(temp, dst)
+		f.fadd(sums, sums, temp)
+		f.emit("FMOVS F%d, %s", sums, dst)
 	})
 }
