@@ -138,6 +138,9 @@ func (s *settings) coreConfig(config *model.Config, setup *step.Setup) core.Conf
 	default:
 		p.Mode = core.ByOverflow
 	}
+	if setup.SparseTokens > 0 {
+		p.SparseLayout = setup.WorkerLayout()
+	}
 	p.Staggers = s.strategy == step.Symmetric
 	p.States = setup.States
 	p.Speculation = setup.Speculation

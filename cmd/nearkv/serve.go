@@ -38,10 +38,9 @@ func (o *serveOptions) command() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "serve MODEL",
 		Short: "Serve a Hugging Face model or a folder over OpenAI's and Anthropic's APIs",
-		Long: `Serve a Hugging Face model or a folder over OpenAI's and Anthropic's APIs.
+		Long: `Serve a Hugging Face model or a folder over OpenAI's and Anthropic's APIs, as in "nearkv serve HuggingFaceTB/SmolLM2-135M-Instruct --offload-ratio 1".
 It reads a "vllm serve" command line: flags that are not below are accepted if they change nothing here, or else refused (docs/serving.md).
 With --load-format dummy, MODEL may be a built-in shape, which takes prompts as token ids. "nearkv plan --help" lists them.`,
-		Example:            "  nearkv serve HuggingFaceTB/SmolLM2-135M-Instruct --offload-ratio 1",
 		DisableFlagParsing: true, // pflag cannot read argparse's forms, such as -tp
 		RunE:               o.run,
 	}

@@ -77,6 +77,11 @@ func count(byGroup []reads, layout *step.Layout, queries []step.Query) []reads {
 		for j := range q.Spans {
 			span := &q.Spans[j]
 			r, window := &byGroup[span.Group], layout.Groups[span.Group].Window
+			if g := &layout.Groups[span.Group]; q.Decodes && g.Chooses(q.Position+q.Rows-1) {
+				tokens := float64(g.SparseReads(span, q.Position, q.Rows))
+				r.tokens, r.pairs, r.decoded = r.tokens+tokens, r.pairs+tokens, r.decoded+tokens
+				continue
+			}
 			pairs := span.Pairs(q.Position, q.Rows, window)
 			r.tokens += float64(span.Held(q.Visible(window)))
 			r.pairs += pairs

@@ -50,18 +50,34 @@ const (
 
 // Reads is the attention in one place, in a mean layer.
 type Reads struct {
-	Tokens float64 // context tokens of rows that decode, which memory bounds
-	Pairs  float64 // of a row of a prompt or a draft and a token, which arithmetic bounds
+	Tokens  float64 // context tokens of rows that decode, which memory bounds
+	Pairs   float64 // of a row of a prompt or a draft and a token, which arithmetic bounds
+	Skipped float64 // how many more Tokens exact attention would have read
 }
 
-// Add counts what the rows from a position on read of a span.
+// Add counts what the rows from a position on read of a span. For a worker's attention, the layout is the worker's.
 func (r *Reads) Add(l *Layout, span *Span, position, rows int, decodes bool) {
-	if g := &l.Groups[span.Group]; decodes {
+	if g := &l.Groups[span.Group]; decodes && g.Chooses(position+rows-1) {
+		tokens := g.SparseReads(span, position, rows)
+		r.Tokens += g.Share * float64(tokens)
+		r.Skipped += g.Share * float64(span.Held(0, position+rows)-tokens)
+	} else if decodes {
 		tokens := g.Share * float64(span.Held(FirstVisible(position, g.Window), position+rows))
 		r.Tokens += tokens
 		r.Pairs += float64(rows-1) * tokens
 	} else {
 		r.Pairs += g.Share * span.Pairs(position, rows, g.Window)
+	}
+}
+
+// AddDraft counts the rows of a draft that follow a row with the given reads. They read nothing more, and
+// so cost only arithmetic, unless attention is sparse: then each reads pages of its own choice.
+func (r *Reads) AddDraft(first Reads, rows float64) {
+	if first.Skipped == 0 {
+		r.Pairs += rows * first.Tokens
+	} else {
+		r.Tokens += rows * first.Tokens
+		r.Skipped -= rows * first.Tokens
 	}
 }
 

@@ -54,25 +54,63 @@ func (r *sparseRig) run(qkv step.Rows, queries ...step.Query) step.Rows {
 	return call.Out
 }
 
-// estimate returns a head's estimate for a page, in float64 from its keys.
-func estimate(shape *step.Shape, keys []uint16, query []float32) float64 {
-	var mean, variance float64
-	for d, x := range query {
-		var sum, squares float64
-		for _, key := range keys[d*step.PageTokens:][:step.PageTokens] {
-			k := float64(half.FromFloat16(key))
-			sum, squares = sum+k/step.PageTokens, squares+k*k/step.PageTokens
-		}
-		mean += float64(x) * sum
-		variance += float64(x) * float64(x) * (squares - sum*sum)
+// estimates returns each head's estimate for each candidate, in float64 from the keys.
+func estimates(shape *step.Shape, kv []uint16, candidates []step.PageID, row []float32) [][]float64 {
+	dim := shape.HeadDim
+	key := func(head int, page step.PageID, d, token int) float64 {
+		return float64(half.FromFloat16(kv[((int(page)*shape.KVHeads+head/shape.QueriesPerKV())*2*dim+d)*step.PageTokens+token]))
 	}
-	return (mean + 2*math.Sqrt(variance)) * shape.ScoreScale()
+	summary := func(head int, page step.PageID, d int) (mean, deviation float64) {
+		var squares float64
+		for token := range step.PageTokens {
+			k := key(head, page, d, token)
+			mean, squares = mean+k/step.PageTokens, squares+k*k/step.PageTokens
+		}
+		return mean, float64(half.FromFloat16(half.ToFloat16(float32(math.Sqrt(max(0, squares-mean*mean))))))
+	}
+	among := func(x []float64, i, greatest int) bool {
+		return x[i] >= slices.Sorted(slices.Values(x))[len(x)-greatest]
+	}
+	parts, variances, all := make([][]float64, shape.Heads), make([]float64, shape.Heads), make([][]float64, shape.Heads)
+	for head := range parts {
+		parts[head] = make([]float64, dim)
+		for i := 0; i < 8*dim && len(candidates) > 0; i++ {
+			_, deviation := summary(head, candidates[(2*(i/dim)+1)*len(candidates)/16], i%dim)
+			part := math.Pow(float64(row[head*dim+i%dim])*deviation, 2) / 8
+			parts[head][i%dim] += part
+			variances[head] += part
+		}
+	}
+	heads, channels := shape.SharpReads()
+	for head := range all {
+		sharp, read := among(variances, head, heads), make([]bool, dim)
+		for d := range read {
+			read[d] = sharp && among(parts[head], d, channels)
+		}
+		for _, page := range candidates {
+			sum, tokens := 0.0, make([]float64, step.PageTokens)
+			for d, x := range row[head*dim:][:dim] {
+				switch mean, deviation := summary(head, page, d); {
+				case read[d]:
+					for token := range tokens {
+						tokens[token] += float64(x) * key(head, page, d, token)
+					}
+				case sharp:
+					sum += float64(x) * mean
+				default:
+					sum += float64(x)*mean + math.Abs(float64(x))*deviation/2
+				}
+			}
+			all[head] = append(all[head], (sum+slices.Max(tokens))*min(shape.ScoreScale(), 4/math.Sqrt(variances[head])))
+		}
+	}
+	return all
 }
 
 // checkChoice checks the pages that a row chose for a KV head against float64, and returns them as spans.
 func (r *sparseRig) checkChoice(t *testing.T, kv []uint16, q step.Query, row []float32, c *choice) (chosen []step.Span) {
 	t.Helper()
-	dim, group, own := r.shape.HeadDim, r.shape.QueriesPerKV(), (q.Position+c.row)/step.PageTokens
+	group, own := r.shape.QueriesPerKV(), (q.Position+c.row)/step.PageTokens
 	var candidates []step.PageID
 	for _, span := range q.Spans {
 		for i, page := range span.Pages {
@@ -87,11 +125,11 @@ func (r *sparseRig) checkChoice(t *testing.T, kv []uint16, q step.Query, row []f
 			}
 		}
 	}
-	worth := map[step.PageID]float64{}
+	worth, scores := map[step.PageID]float64{}, estimates(r.shape, kv, candidates, row)
 	for head := c.kvHead * group; head < (c.kvHead+1)*group; head++ {
 		weights, sum := make([]float64, len(candidates)), 0.0
-		for i, page := range candidates {
-			weights[i] = math.Exp(estimate(r.shape, kv[(int(page)*r.shape.KVHeads+c.kvHead)*2*step.PageTokens*dim:], row[head*dim:][:dim]))
+		for i := range candidates {
+			weights[i] = math.Exp(scores[head][i])
 			sum += weights[i]
 		}
 		for i, page := range candidates {
@@ -159,6 +197,7 @@ func TestSparseRowsReadTheirBestPages(t *testing.T) {
 			5:  {Heads: 1, KVHeads: 1, HeadDim: 16, Format: step.KVE5M2},
 			6:  {Heads: 3, KVHeads: 1, HeadDim: 32, BFloat16: true},
 			64: {Heads: 4, KVHeads: 2, HeadDim: 16},
+			7:  {Heads: 5, KVHeads: 5, HeadDim: 16, Scale: 2},
 		} {
 			r, pool := newSparseRig(t, isa, shape, threads), kvstore.NewPool(200)
 			whole, striped := []step.Span{{Pages: pool.Extend(nil, 78)}}, query(pool, 0, 1, 1900).Spans
@@ -195,7 +234,7 @@ func TestSummariesFollowPromptsAndRejectedDrafts(t *testing.T) {
 			r.run(qkv, step.Query{Rows: rows, Position: position, Spans: spans, Decodes: true})
 			position += accepted
 		}
-		r.check(t, step.Query{Rows: step.MaxDecodeRows, Position: position, Spans: spans, Decodes: true, Weighs: true})
+		r.check(t, step.Query{Rows: 8, Position: position, Spans: spans, Decodes: true, Weighs: true})
 	}
 }
 
@@ -238,6 +277,25 @@ func TestEqualPagesAreChosenInOrder(t *testing.T) {
 		(&kernels.Chooser{Set: kernels.For(host.PlainGo)}).Choose(chosen, scores, 1)
 		if !slices.Equal(chosen, []int32{0, 1, 2, 3}) {
 			t.Errorf("of scores %v it chose %v", score, chosen)
+		}
+	}
+}
+
+func TestCountedReadsAreThoseOfThePlan(t *testing.T) {
+	r, pool := newSparseRig(t, host.PlainGo, step.Shape{Heads: 8, KVHeads: 4, HeadDim: 8}, 1), kvstore.NewPool(200)
+	for _, q := range []step.Query{{Rows: 5, Position: 2494, Spans: []step.Span{{Pages: pool.Extend(nil, 79)}}}, query(pool, 0, 1, 3000)} {
+		q.Decodes = true
+		r.Plan([]step.Query{q})
+		var counted step.Reads
+		for i := range q.Spans {
+			counted.Add(r.layout, &q.Spans[i], q.Position, q.Rows, true)
+		}
+		var read float64
+		for _, p := range r.groups[0].pieces {
+			read += (float64(step.Held(p.Spans, p.From, p.To)) + 1.5*float64(p.choices[0].candidates)) / 4
+		}
+		if !(math.Abs(counted.Tokens-read) <= float64(q.Rows*step.PageTokens)) || counted.Skipped <= 0 {
+			t.Errorf("counted %+v, and the plan reads %v", counted, read)
 		}
 	}
 }

@@ -95,7 +95,7 @@ func (c *Controller) baselineTime(d *Decision) float64 {
 		}
 		done.join(&sub.share, part)
 		for _, w := range sub.workers {
-			done.join(&share{Reads: w.Reads}, part)
+			done.join(&share{Reads: step.Reads{Tokens: w.Tokens + w.Skipped, Pairs: w.Pairs}}, part)
 		}
 	}
 	decoded, batch := done.rows-extraRows, min(c.baseline.rows, d.decodeRows)

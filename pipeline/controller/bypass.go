@@ -23,7 +23,7 @@ func (c *Controller) Bypasses(r step.Waiter) (seconds float64, ok bool) {
 	sub := &c.draft.subBatches[0]
 	sub.rows++
 	sub.sampled++
-	sub.workers[worker].join(&share{rows: 1, Reads: step.Reads{Tokens: context}}, 1)
+	sub.workers[worker].join(&share{rows: 1, Reads: c.workerReads(r.Prompt+r.Output/2, 1)}, 1)
 	with := c.costs.predict(c.draft, step.Asymmetric)
 	if r.OnWorkers == 0 && c.setup.StreamPages > 0 { // its steps will stream a short context, if that is quicker
 		sub.workers[worker] = share{}

@@ -13,8 +13,9 @@ const defaultTPOTSteps = 3
 
 // Controller decides how each step runs, and how many sequences belong on workers.
 type Controller struct {
-	setup *step.Setup
-	costs *costs
+	workerLayout *step.Layout
+	setup        *step.Setup
+	costs        *costs
 
 	advice     step.Advice
 	forecast   forecast
@@ -79,7 +80,7 @@ type Decision struct {
 
 // New returns a controller that starts from a calibration.
 func New(setup *step.Setup, table step.Costs) *Controller {
-	c := &Controller{setup: setup, costs: newCosts(setup, table), baseline: baseline{checkEvery: firstCheck}, selfLength: setup.Speculation.MaxTokens}
+	c := &Controller{setup: setup, workerLayout: setup.WorkerLayout(), costs: newCosts(setup, table), baseline: baseline{checkEvery: firstCheck}, selfLength: setup.Speculation.MaxTokens}
 	c.decision, c.earlier = &Decision{}, &Decision{}
 	c.sizeLoads()
 	return c
@@ -89,6 +90,7 @@ func (c *Controller) sizeLoads() {
 	n := len(c.costs.workers)
 	for _, l := range []**load{&c.delayed.load, &c.decision.load, &c.earlier.load, &c.base, &c.away, &c.halves, &c.draft, &c.scratch, &c.bestOne, &c.bestTwo, &c.tried.load, &c.chosen.load} {
 		*l = newLoad(c.setup.Layout, n)
+		(*l).workerLayout = c.workerLayout
 	}
 	c.rows, c.lines = make([]float64, n), make([][2]float64, n)
 }

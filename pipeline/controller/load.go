@@ -17,13 +17,14 @@ func (s *share) join(other *share, times float64) {
 	s.rows += times * other.rows
 	s.Tokens += times * other.Tokens
 	s.Pairs += times * other.Pairs
+	s.Skipped += times * other.Skipped
 	s.streamPages += times * other.streamPages
 }
 
 // load is all that a step's time depends on.
 type load struct {
-	layout     *step.Layout
-	subBatches [step.SubBatches]struct {
+	layout, workerLayout *step.Layout
+	subBatches           [step.SubBatches]struct {
 		share
 		sampled float64
 		workers []share
@@ -47,7 +48,7 @@ func (c copies) copyCount() float64 {
 }
 
 func newLoad(layout *step.Layout, workers int) *load {
-	l := &load{layout: layout, pages: make([]float64, workers)}
+	l := &load{layout: layout, workerLayout: layout, pages: make([]float64, workers)}
 	for i := range l.subBatches {
 		l.subBatches[i].workers = make([]share, workers)
 	}
@@ -105,7 +106,7 @@ func (l *load) joinStreamed(other *load) {
 		sub.join(&from.share, 1)
 		sub.sampled += from.sampled
 		for w, s := range from.workers {
-			sub.Tokens += s.Tokens
+			sub.Tokens += s.Tokens + s.Skipped
 			sub.Pairs += s.Pairs
 			l.pages[w] += s.streamPages
 			l.streams = l.streams || s.rows > 0
@@ -120,7 +121,7 @@ func (l *load) add(chunk *step.Chunk, number int, streamed bool) {
 	sub.sampled += float64(chunk.Sampled() - chunk.Drafted())
 	if chunk.Draft != nil {
 		l.addDraft(chunk, number, float64(chunk.Draft.Tokens), streamed)
-	} else if len(chunk.Spans) == 1 && rows == 1 && chunk.Decodes && !streamed { // as nearly all are, unless a model has several groups
+	} else if len(chunk.Spans) == 1 && rows == 1 && chunk.Decodes && !streamed && !l.workerLayout.Groups[0].Chooses(chunk.Position) { // as nearly all are, unless a model has several groups
 		tokens := chunk.Position + 1 - step.FirstVisible(chunk.Position, l.layout.Groups[0].Window)
 		if place := chunk.Spans[0].Place; place == step.Device {
 			sub.Tokens += float64(tokens)
@@ -149,8 +150,16 @@ func (l *load) add(chunk *step.Chunk, number int, streamed bool) {
 				s.rows += float64(rows)
 			}
 		}
-		s.Add(l.layout, span, chunk.Position, rows, chunk.Decodes)
+		s.Add(l.layoutOf(span, streamed), span, chunk.Position, rows, chunk.Decodes)
 	}
+}
+
+// layoutOf returns the layout of the place that attends to a span.
+func (l *load) layoutOf(span *step.Span, streamed bool) *step.Layout {
+	if span.Place == step.Device || streamed {
+		return l.layout
+	}
+	return l.workerLayout
 }
 
 // firstInPlace reports whether none of a chunk's earlier spans is where one is. A worker gets each row once, however many spans it holds.
@@ -160,7 +169,7 @@ func firstInPlace(chunk *step.Chunk, span int) bool {
 	})
 }
 
-// addDraft counts so many rows of a draft, for a chunk that is counted too. They read nothing more, and so cost only arithmetic.
+// addDraft counts so many rows of a draft, for a chunk that is counted too.
 func (l *load) addDraft(chunk *step.Chunk, number int, rows float64, streamed bool) {
 	sub := &l.subBatches[number]
 	sub.rows += rows
@@ -174,8 +183,8 @@ func (l *load) addDraft(chunk *step.Chunk, number int, rows float64, streamed bo
 			}
 		}
 		var each step.Reads
-		each.Add(l.layout, span, chunk.Position, 1, true)
-		s.Pairs += rows * each.Tokens
+		each.Add(l.layoutOf(span, streamed), span, chunk.Position, 1, true)
+		s.AddDraft(each, rows)
 	}
 }
 

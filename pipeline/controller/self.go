@@ -156,8 +156,9 @@ func (c *Controller) selfStep(d *step.Demand, m selfMix, verifying float64, leng
 			sub.rows += sequences * (1 + drafted + repeats)
 			sub.sampled += sequences * (1 + drafted)
 			for w, each := range c.divide(&long, sequences, 1) {
-				tokens := each * c.visible(&long)
-				sub.workers[w].join(&share{rows: math.Ceil(each) * (1 + drafted + repeats), Reads: step.Reads{Tokens: tokens, Pairs: tokens * (drafted + repeats)}}, 1)
+				reads := c.workerReads(long.Context, each)
+				reads.AddDraft(reads, drafted+repeats)
+				sub.workers[w].join(&share{rows: math.Ceil(each) * (1 + drafted + repeats), Reads: reads}, 1)
 			}
 		}
 		best = min(best, c.inOneBatch(c.draft))

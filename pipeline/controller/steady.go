@@ -226,7 +226,7 @@ func (c *Controller) steadyLoad(d *step.Demand, own0, own1, away0, away1 float64
 		}
 		for w, each := range c.divide(d, rows[1], rows[1]/(away0+away1)) {
 			each = math.Ceil(each - 1e-6)
-			sub.workers[w] = share{rows: each, Reads: step.Reads{Tokens: each * c.visible(d)}}
+			sub.workers[w] = share{rows: each, Reads: c.workerReads(d.Context, each)}
 		}
 	}
 }
@@ -242,8 +242,8 @@ func (c *Controller) divide(d *step.Demand, rows, part float64) []float64 {
 			c.rows[w] = open
 			sharers++
 		}
-		one := c.Attending(step.Place(w+1), 1, c.visible(d))
-		perRow := c.Attending(step.Place(w+1), 2, 2*c.visible(d)) - one
+		one := c.Attending(step.Place(w+1), 1, c.workerReads(d.Context, 1).Tokens)
+		perRow := c.Attending(step.Place(w+1), 2, c.workerReads(d.Context, 2).Tokens) - one
 		c.lines[w] = [2]float64{one - perRow, perRow}
 	}
 	line := func(w int) (fixed, perRow float64) { return c.lines[w][0], c.lines[w][1] }
@@ -294,6 +294,12 @@ func (c *Controller) footprint(d *step.Demand) float64 {
 
 // visible returns the tokens that a typical row reads, in a mean layer.
 func (c *Controller) visible(d *step.Demand) float64 { return c.setup.Layout.Visible(d.Context) }
+
+// workerReads returns what some rows of one context read on a worker, in a mean layer.
+func (c *Controller) workerReads(context, rows float64) step.Reads {
+	skipped := c.workerLayout.Skipped(context)
+	return step.Reads{Tokens: rows * (c.setup.Layout.Visible(context) - skipped), Skipped: rows * skipped}
+}
 
 // Attending returns the time that a worker and its link take, over all layers, for rows that decode.
 func (c *Controller) Attending(worker step.Place, rows, tokens float64) float64 {

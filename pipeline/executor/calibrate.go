@@ -249,6 +249,9 @@ func (e *Executor) attention(place step.Place, pages int, prefill bool) (*step.P
 	if prefill {
 		rows, chunks = min(calibrationRows, context, e.setup.MaxRows), 1
 	}
+	if place != step.Device {
+		layout = e.workerLayout
+	}
 	plan, work := &step.Plan{Strategy: step.Serial}, step.Reads{}
 	for i := range chunks {
 		spans := e.Spans(place, i, step.PagesFor(context))

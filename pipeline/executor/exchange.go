@@ -37,9 +37,13 @@ func (x *exchange) add(query step.Query, row int, decodes bool) {
 func (x *exchange) count(row int, decodes bool) {
 	query := &x.queries[len(x.queries)-1]
 	x.rows = appendRange(x.rows, row, query.Rows)
+	layout := x.executor.setup.Layout
+	if query.Decodes { // a probe does not, and reads all its pages
+		layout = x.executor.workerLayout
+	}
 	for i := range query.Spans {
 		span := &query.Spans[i]
-		x.reads[span.Group].Add(x.executor.setup.Layout, span, query.Position, query.Rows, decodes)
+		x.reads[span.Group].Add(layout, span, query.Position, query.Rows, decodes)
 	}
 }
 

@@ -20,6 +20,8 @@ type Executor struct {
 	experts    *HostExperts // nil if all are on the device
 	follower   Follower     // may be nil
 
+	workerLayout *step.Layout
+
 	subBatches [step.SubBatches]subBatch
 	delayed    delayedRows
 	transfers  transfers
@@ -34,7 +36,7 @@ type Executor struct {
 
 // New returns an executor that times its steps by now, unless the device has a clock of its own.
 func New(setup *step.Setup, dev device.Device, m *model.Model, now func() time.Duration) *Executor {
-	e := &Executor{setup: setup, device: dev, model: m, now: now, latest: &flight{}, earlier: &flight{}, resting: true}
+	e := &Executor{setup: setup, workerLayout: setup.WorkerLayout(), device: dev, model: m, now: now, latest: &flight{}, earlier: &flight{}, resting: true}
 	e.autonomous, _ = dev.(device.Autonomous)
 	for i := range e.subBatches {
 		e.subBatches[i] = subBatch{SubBatch: m.SubBatches[i], executor: e, index: i}

@@ -14,7 +14,7 @@ import (
 func MeasureWorker(setup *step.Setup, w worker, now func() time.Duration) (step.Costs, error) {
 	r := &remote{worker: w}
 	noModel := &model.Model{Vocab: 1} // a worker never sees tokens
-	(&Executor{model: noModel, setup: setup, now: now, latest: &flight{}}).attach(r, host.View[float32](w.Area()))
+	(&Executor{model: noModel, setup: setup, workerLayout: setup.WorkerLayout(), now: now, latest: &flight{}}).attach(r, host.View[float32](w.Area()))
 	costs, link := r.measure()
 	return step.Costs{Workers: [][]float64{costs}, Links: [][]float64{link}}, w.Err()
 }

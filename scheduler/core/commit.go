@@ -1,6 +1,7 @@
 package core
 
 import (
+	"cmp"
 	"errors"
 	"slices"
 
@@ -95,7 +96,7 @@ func (c *Core) discard(s *Sequence) {
 func (c *Core) store(s *Sequence) {
 	rows, streamed := s.endChunk()
 	if s.decoding() {
-		c.counts.WorkerReadTokens += c.countReads(s, streamed)
+		c.counts.WorkerReadTokens += c.countReads(s, rows, streamed)
 	}
 	if s.state != 0 {
 		c.states.endChunk(s, true)
@@ -120,20 +121,25 @@ func (c *Core) advanceStored(s *Sequence, rows int) {
 	}
 }
 
-// countReads accounts for the context that a decoding sequence has just read, in a mean layer, and returns the workers' part.
-func (c *Core) countReads(s *Sequence, streamed bool) uint64 {
+// countReads accounts for the context that a decoding sequence has just read, in a mean layer, and returns what workers
+// did read of it. With sparse attention that is less than their part.
+func (c *Core) countReads(s *Sequence, rows int, streamed bool) uint64 {
 	all, onWorkers := c.Layout.Visible(float64(s.stored+1)), step.Reads{}
+	var sparse step.Reads
 	if s.offloaded && !streamed {
 		for i := range s.spans {
 			if span := &s.spans[i]; span.Place != step.Device {
 				onWorkers.Add(c.Layout, span, s.stored, 1, true)
+				if c.SparseLayout != nil {
+					sparse.Add(c.SparseLayout, span, s.stored, rows, true)
+				}
 			}
 		}
 	}
 	c.counts.Device.AttendedTokens += uint64(int(all - onWorkers.Tokens))
 	c.counts.Workers.AttendedTokens += uint64(int(onWorkers.Tokens))
 	c.placement.debt += c.Ratio*all - onWorkers.Tokens
-	return uint64(int(onWorkers.Tokens))
+	return uint64(int(cmp.Or(sparse.Tokens, onWorkers.Tokens)))
 }
 
 // take emits a draw, or fails its request if there was none.

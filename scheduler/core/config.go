@@ -5,6 +5,7 @@ import "github.com/nearkv/nearkv/internal/step"
 // Config is what the core's decisions depend on, beside its pools.
 type Config struct {
 	Layout           *step.Layout
+	SparseLayout     *step.Layout // the workers', if their attention is sparse
 	MaxSeqs, MaxRows int
 	States           int // recurrent states on the device: none, or with Caches at least 2. No layer may then have a window
 	Mode             Mode
