@@ -63,7 +63,7 @@ func oracle(shape *step.Shape, layer []uint16, spans []step.Span, q []float32, h
 			for d, x := range q[head*dim:][:dim] {
 				score += float64(x) * float64(half.FromFloat16(block[d*step.PageTokens+token]))
 			}
-			weight := math.Exp(score / math.Sqrt(float64(dim)))
+			weight := math.Exp(score * shape.ScoreScale())
 			for d, value := range block[(step.PageTokens+token)*dim:][:dim] {
 				out[d] += weight * float64(half.FromFloat16(value))
 			}

@@ -294,7 +294,7 @@ func TestCountedReadsAreThoseOfThePlan(t *testing.T) {
 		for _, p := range r.groups[0].pieces {
 			read += (float64(step.Held(p.Spans, p.From, p.To)) + 1.5*float64(p.choices[0].candidates)) / 4
 		}
-		if !(math.Abs(counted.Tokens-read) <= float64(q.Rows*step.PageTokens)) || counted.Skipped <= 0 {
+		if !(math.Abs(counted.Tokens-read) <= float64(q.Rows*step.PageTokens)) || counted.Tokens+counted.Skipped != float64(step.Held(q.Spans, 0, q.Position+q.Rows)) {
 			t.Errorf("counted %+v, and the plan reads %v", counted, read)
 		}
 	}

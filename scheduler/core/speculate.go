@@ -200,7 +200,7 @@ func (c *Core) accept(s *Sequence, draws []step.Sample, streamed bool) {
 			break
 		}
 		counts.Accepted[i]++
-		c.countReads(s, streamed)
+		c.countReads(s, 1, streamed)
 		if s.state == 0 {
 			c.advanceStored(s, 1)
 		}
