@@ -94,3 +94,18 @@ func TestBatchesFillTheirMemoryAndReachAWorker(t *testing.T) {
 		}
 	}
 }
+
+func TestSparseIsMeasuredBesideFull(t *testing.T) {
+	cfg := DefaultSparseConfig()
+	cfg.KVBytes, cfg.Context, cfg.SparseTokens, cfg.Rounds, cfg.Threads, cfg.JSON = 1<<20, 700, 256, 1, []int{1}, true
+	var out bytes.Buffer
+	var rows []SparseRow
+	if err := errors.Join(RunSparse(t.Context(), cfg, &out), json.Unmarshal(out.Bytes(), &rows)); err != nil || len(rows) != 6 ||
+		rows[0].SparseTokens != 256 || !(min(rows[0].FullMs, rows[0].WeighedMs, rows[0].SparseMs) > 0) {
+		t.Errorf("%v: %s", err, &out)
+	}
+	cfg.Context = 256
+	if err := RunSparse(t.Context(), cfg, &out); err == nil || !strings.Contains(err.Error(), "--sparse-attention-tokens") {
+		t.Errorf("as many tokens as the context gave %v", err)
+	}
+}

@@ -231,3 +231,10 @@ func TestInterruptedRunNamesItsServer(t *testing.T) {
 		}
 	})
 }
+
+func TestSparseAttentionIsNamed(t *testing.T) {
+	_, got, text := watched(t, func(w http.ResponseWriter, n int) { say(w, cpuPage(n, n, 64)+"nearkv_sparse_attention_tokens 4096\n") })
+	if !strings.Contains(got, `"sparse_attention_tokens":4096`) || !strings.Contains(text, "sparse attention to 4096 tokens (lossy)") {
+		t.Errorf("got\n%s\n%s", got, text)
+	}
+}

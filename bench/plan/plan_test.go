@@ -288,3 +288,21 @@ func TestMistakesNameTheirCause(t *testing.T) {
 		}
 	}
 }
+
+func TestSparseAttentionIsPredictedAndNamed(t *testing.T) {
+	long := func(c *Config) {
+		c.Strategies, c.OffloadRatio, c.Load.NumPrompts, c.Load.InputTokens, c.DeviceKVTokens = []string{"serial"}, "1", 1, 16000, 1024
+	}
+	exact, _ := predict(t, small("h100", long))
+	cfg := small("h100", long)
+	cfg.SparseAttentionTokens = 2048
+	r, text := predict(t, cfg)
+	if got, was := r.Points[1].TPOT.P50, exact.Points[1].TPOT.P50; !(got < 0.6*was) || r.Points[0].SparseTokens != 0 || r.Points[1].SparseTokens != 2048 ||
+		!strings.Contains(text, "sparse attention to 2048 tokens (lossy)") || r.Advice.WorkerKVTokens >= exact.Advice.WorkerKVTokens {
+		t.Errorf("%v ms a token, and %v without:\n%s", got, was, text)
+	}
+	cfg.Strategies, cfg.OffloadRatio = []string{"stream"}, "auto"
+	if _, err := Run(t.Context(), cfg, zap.NewNop()); err == nil || !strings.Contains(err.Error(), "only to attention on workers") {
+		t.Errorf("with stream: %v", err)
+	}
+}

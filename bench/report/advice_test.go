@@ -113,3 +113,11 @@ func TestInterferenceIsAgainstTheSameSettingAlone(t *testing.T) {
 		t.Errorf("got %v, want %v", got, want)
 	}
 }
+
+func TestAnAnswerNamesSparseAttention(t *testing.T) {
+	sparse := with(runs(auto, auto, 150, 150, 150), func(p *results.Point) { p.SparseTokens = 4096 })
+	a := mustReport(t, sweep("A", runs(gpuOnly, auto, 100, 100, 100), sparse)).Answers[0]
+	if !strings.Contains(a.Conditions, "sparse attention to 4096 tokens (lossy)") || !strings.Contains(a.Flags, "--sparse-attention-tokens 4096") {
+		t.Errorf("%+v", a)
+	}
+}

@@ -87,3 +87,12 @@ func TestTheBaselineHasEveryDrafterThatNeedsNoWorker(t *testing.T) {
 		}
 	}
 }
+
+func TestOnlyServersWhoseWorkersAttendAreSparse(t *testing.T) {
+	one := workers{auto, 1}
+	for e, want := range map[engine]bool{baseline(64): false, {"stream", auto, one, 0, 0}: false, {auto, "0", one, 0, 0}: false, {auto, "1", one, 0, 0}: true} {
+		if args := strings.Join(e.args([]Flag{{Name: sparseFlag, Value: "512"}}), " "); strings.Contains(args, sparseFlag) != want {
+			t.Error(args)
+		}
+	}
+}
