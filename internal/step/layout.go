@@ -21,6 +21,8 @@ type Group struct {
 	Readers int
 	// Share is its part of what attention reads of one token. It is a multiple of 1/1024, so that sums of counts times shares are exact.
 	Share float64
+	// StoredShare is that share without its readers, which is what a move of its pages copies.
+	StoredShare float64
 }
 
 // Storing returns the layers that have KV of their own.
@@ -123,7 +125,10 @@ func LayoutOf(groups []Group, planes int) (*Layout, error) {
 	seen := make([]bool, layers)
 	for i := range l.Groups {
 		g := &l.Groups[i]
-		g.Share = math.Ceil(1024*float64(len(g.Layers)*g.KVHeads*g.HeadDim)/float64(elems)) / 1024
+		shareOf := func(layers []int) float64 {
+			return math.Ceil(1024*float64(len(layers)*g.KVHeads*g.HeadDim)/float64(elems)) / 1024
+		}
+		g.Share, g.StoredShare = shareOf(g.Layers), shareOf(g.Storing())
 		for index, layer := range g.Layers {
 			if layer < 0 || layer >= layers || seen[layer] {
 				return nil, fmt.Errorf("cache group %d has layer %d, but each of the layers 0 to %d must be in one group", i, layer, layers-1)
@@ -176,6 +181,16 @@ func (l *Layout) Source(layer int) int {
 
 // Stores reports whether a layer has KV of its own.
 func (l *Layout) Stores(layer int) bool { return l.Source(layer) == layer }
+
+// StoredShare returns the KV that a token has, over what all layers read of it. It is 1 unless there are readers.
+func (l *Layout) StoredShare() float64 {
+	var stored, read float64
+	for i := range l.Groups {
+		stored += l.Groups[i].StoredShare
+		read += l.Groups[i].Share
+	}
+	return stored / read
+}
 
 // Locate returns a layer's plane, and how many of its group's layers come before it in each page there.
 func (l *Layout) Locate(layer int) (plane, before int) {

@@ -206,7 +206,7 @@ func (l *load) addMoves(moves []step.Move, times float64) {
 	for _, move := range moves {
 		for _, place := range [...]step.Place{move.From.Place, move.To.Place} {
 			if place != step.Device {
-				share := times * l.layout.Groups[move.From.Group].Share
+				share := times * l.layout.Groups[move.From.Group].StoredShare
 				l.pages[place-1] += share * float64(len(move.From.Pages))
 				l.moves += share
 			}

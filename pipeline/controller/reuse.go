@@ -44,9 +44,9 @@ func (c *Controller) earned(work *step.Work) float64 {
 	return work.SparedSeconds + float64(work.MissedTokens)*c.prefillTime()
 }
 
-// crossing returns the time to copy pages between the device and a worker.
+// crossing returns the time to move pages between the device and a worker.
 func (c *Controller) crossing(worker int, pages float64) float64 {
-	return max(c.costs.copying(worker, pages), c.costs.crossing(pages, 1))
+	return c.setup.Layout.StoredShare() * max(c.costs.copying(worker, pages), c.costs.crossing(pages, 1))
 }
 
 // Saves reports whether the cached pages that some work evicts from the device should go to the workers.
@@ -82,7 +82,7 @@ func (c *Controller) Reuse(h step.Hit) (best step.Reuse, sparedSeconds float64) 
 	lost, decodes := float64(h.Tokens-h.Local), max(0, h.Output-1)
 	times := [...]float64{
 		step.Stay:      prefill + decodes*decode,
-		step.Fetch:     copying + ownPrefill + decodes*ownDecode,
+		step.Fetch:     c.setup.Layout.StoredShare()*copying + ownPrefill + decodes*ownDecode,
 		step.Recompute: lost*(c.prefillTime()+layers*c.setup.Layout.Visible(float64(h.Local)+lost/2)*device[step.DevicePair]) + ownPrefill + decodes*ownDecode,
 	}
 	if !h.MayFetch { // it decodes on the workers whatever it does about its prompt

@@ -1,7 +1,9 @@
 package controller
 
 import (
+	"math"
 	"reflect"
+	"slices"
 	"testing"
 	"time"
 
@@ -9,8 +11,13 @@ import (
 )
 
 // h100Controller has about the costs of Llama-3-8B on an H100, with a 200 GB/s host behind a 25 GB/s link.
-func h100Controller() *Controller {
-	layout := step.Uniform(step.Shape{Heads: 32, KVHeads: 8, HeadDim: 128}, 32)
+func h100Controller() *Controller { return h100WithReaders(0) }
+
+func h100WithReaders(readers int) *Controller {
+	layout, err := step.NewLayoutWithReaders(slices.Repeat([]step.Shape{{Heads: 32, KVHeads: 8, HeadDim: 128}}, 32), readers)
+	if err != nil {
+		panic(err)
+	}
 	device := []float64{
 		step.DeviceToken: 4096 / 3e12, step.DevicePair: 16384 / 5e14, step.DevicePage: 131072 / 25e9, step.DeviceHandOff: 5e-6,
 		step.DeviceSample: 1e-6, step.DeviceHandOffByte: 1 / 25e9, step.DeviceCopy: 1e-6,
@@ -43,6 +50,27 @@ func TestAHitIsReusedInTheQuickestWay(t *testing.T) {
 	c.costs.workers[0].costs[step.WorkerPage] *= 100
 	if got := reuse(agentTurn(300)); got != step.Recompute {
 		t.Errorf("behind a slow link: %v", got)
+	}
+}
+
+func TestAMoveIsPricedByTheLayersThatStoreKV(t *testing.T) {
+	all, quarter := h100Controller(), h100WithReaders(24)
+	saving := func(c *Controller) float64 {
+		pages := make([]step.PageID, 100)
+		return c.Decide(&step.Work{Saves: []step.Move{{From: step.Span{Pages: pages}, To: step.Span{Place: 1, Pages: pages}}}}).saveSeconds
+	}
+	if ratio := saving(quarter) / saving(all); !(math.Abs(ratio-0.25) < 0.01) {
+		t.Errorf("saving a quarter of the layers takes %.2f of the time", ratio)
+	}
+	for c, pays := range map[*Controller]bool{all: false, quarter: true} {
+		c.costs.workers[0].costs[step.WorkerPage] *= 10
+		if c.Swaps(100, 1) != pays {
+			t.Errorf("with %d readers, swapping pays: %v", c.setup.Layout.Groups[0].Readers, !pays)
+		}
+		c.costs.workers[0].costs[step.WorkerPage] *= 6
+		if got, _ := c.Reuse(agentTurn(3000)); (got == step.Fetch) != pays {
+			t.Errorf("with %d readers, a hit's reuse is %v", c.setup.Layout.Groups[0].Readers, got)
+		}
 	}
 }
 

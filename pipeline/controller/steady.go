@@ -150,7 +150,7 @@ func (c *Controller) search(d *step.Demand) (found, followed steadyState) {
 			state := steadyState{
 				Quota:  step.Quota{Sequences: int(away), FlexOnly: flex},
 				gain:   (gpuOnly - perToken) * fit,
-				moving: c.baseline.seconds + 2*(fit-own)*(c.visible(d)*moving+copying),
+				moving: c.baseline.seconds + 2*(fit-own)*c.setup.Layout.StoredShare()*(c.visible(d)*moving+copying),
 			}
 			if perToken < best || shortensQueue {
 				best = min(best, perToken)

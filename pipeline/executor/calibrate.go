@@ -207,7 +207,7 @@ func (c *calibration) fetch(pages int) float64 {
 	for _, from := range c.Spans(1, 0, pages) {
 		plan.Moves = append(plan.Moves, step.Move{From: from, To: step.Span{Group: from.Group, Pages: from.Pages}})
 	}
-	return c.busy(plan) / c.layers
+	return c.busy(plan) / c.layers / c.setup.Layout.StoredShare() // readers copy nothing
 }
 
 // dense returns the time of the dense layers at 1, 2, 4... rows, up to more than a step can have, and the share of each
