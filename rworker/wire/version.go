@@ -7,7 +7,7 @@ import (
 
 // Version is the version of worker.proto that this build speaks. It rises
 // with any change that an older end would misread.
-const Version = 2
+const Version = 3
 
 // VersionError is the refusal, by either end, of a peer with another version of the contract.
 type VersionError struct{ Scheduler, Worker uint32 }

@@ -30,7 +30,7 @@ const (
 // A worker holds KV pages and attends over them. It has no weights, no tokens
 // and no state for any sequence: the scheduler owns every page table.
 //
-// Both ends must speak the same version of this contract, which is 2. Each sends
+// Both ends must speak the same version of this contract, which is 3. Each sends
 // its own and refuses another. The fields that carry it never change their numbers.
 //
 // A worker answers UNAUTHENTICATED to a caller that has not shown who it is.
@@ -102,7 +102,7 @@ type WorkerService_HeartbeatClient = grpc.BidiStreamingClient[HeartbeatRequest, 
 // A worker holds KV pages and attends over them. It has no weights, no tokens
 // and no state for any sequence: the scheduler owns every page table.
 //
-// Both ends must speak the same version of this contract, which is 2. Each sends
+// Both ends must speak the same version of this contract, which is 3. Each sends
 // its own and refuses another. The fields that carry it never change their numbers.
 //
 // A worker answers UNAUTHENTICATED to a caller that has not shown who it is.
