@@ -9,7 +9,7 @@ import (
 const (
 	// ngramCandidates bounds the earlier places that one search compares.
 	ngramCandidates = 16
-	// ngramSlack is how many generated tokens the table of n-grams is sized for. More only share its entries.
+	// ngramSlack is how many generated tokens the tables are sized for. More only share their entries, and every candidate is compared.
 	ngramSlack = 4096
 )
 
@@ -23,7 +23,7 @@ type matchRates [len(ngramPriors)]acceptance
 // Each new token shows whether that would have been right, so acceptance is measured without verifying anything.
 type ngram struct {
 	latest  []int32 // [hash of the shortest n-gram]: the position after it, where it last came; or 0
-	earlier []int32 // [such a position]: the one before, with the same hash
+	earlier []int32 // [such a position, modulo the length]: the one before, with the same hash
 	indexed int     // leading tokens
 	// The matched tokens before position source equal the last that were indexed.
 	source, matched int
@@ -31,7 +31,15 @@ type ngram struct {
 }
 
 func newNGram(prompt, limit int) *ngram {
-	return &ngram{latest: make([]int32, 1<<bits.Len(uint(min(limit, prompt+ngramSlack)/2))), earlier: make([]int32, limit+1)}
+	tokens := min(limit, prompt+ngramSlack)
+	return &ngram{latest: make([]int32, 1<<bits.Len(uint(tokens/2))), earlier: make([]int32, tokens+1)}
+}
+
+func (n *ngram) before(position int) *int32 {
+	if position >= len(n.earlier) {
+		position %= len(n.earlier)
+	}
+	return &n.earlier[position]
 }
 
 func (n *ngram) class() int { return max(0, min(bits.Len(uint(n.matched))-2, len(ngramPriors)-1)) }
@@ -60,7 +68,7 @@ func (n *ngram) follow(s *Sequence, config *step.Speculation, all *matchRates) {
 			continue
 		}
 		latest := &n.latest[ngramHash(s.tokens[n.indexed-config.LookupMin:n.indexed])&uint32(len(n.latest)-1)]
-		n.earlier[n.indexed], *latest = *latest, int32(n.indexed)
+		*n.before(n.indexed), *latest = *latest, int32(n.indexed)
 		if n.indexed >= s.prompt && n.matched < config.LookupMax {
 			n.search(s.tokens[:n.indexed], config)
 		}
@@ -78,7 +86,7 @@ func ngramHash(tokens []step.Token) (hash uint32) {
 // search looks for a longer match than the present one, and of equally long ones takes the latest.
 func (n *ngram) search(tokens []step.Token, config *step.Speculation) {
 	end := len(tokens)
-	for i, at := 0, int(n.earlier[end]); i < ngramCandidates && at > 0; i, at = i+1, int(n.earlier[at]) {
+	for i, at := 0, int(*n.before(end)); i < ngramCandidates && at > 0; i, at = i+1, int(*n.before(at)) {
 		var matched int
 		for matched < min(at, config.LookupMax) && tokens[at-1-matched] == tokens[end-1-matched] {
 			matched++

@@ -33,7 +33,7 @@ type resident struct {
 
 func newResident(config *Config, limit int) *resident {
 	pages, groups := step.PagesFor(limit), len(config.Layout.Groups)
-	most := groups * config.Speculation.ResidentPages(limit)
+	most := groups * min(pages, config.Speculation.ResidentPages(limit))
 	r := &resident{weights: make([]float32, pages), spare: make([]step.PageID, 0, most), spans: make([]step.Span, 0, 2*most)}
 	for range groups {
 		r.pages = append(r.pages, slices.Repeat([]step.PageID{noPage}, pages))

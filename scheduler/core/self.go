@@ -122,7 +122,7 @@ func (c *Core) grantResident(s *Sequence) bool {
 	if len(t.holders) >= advice.Sequences || t.acceptance(s) < advice.Worthy || t.fetching() >= stripePages {
 		return false
 	}
-	if !c.Speculation.FixedLength && s.limit-len(s.tokens) < restSteps {
+	if t.wanted(s) > c.pools.at[step.Device].Pages() || !c.Speculation.FixedLength && s.limit-len(s.tokens) < restSteps {
 		return false
 	}
 	c.draft.awaited = true
@@ -156,6 +156,7 @@ func (c *Core) guess(s *Sequence, chunk *step.Chunk) bool {
 		chunk.Position, chunk.Tokens, s.inFlight = position, drafts.tail[n:n+1], 1
 	}
 	c.states.startGuess(s, chunk)
+	s.passed = int32(chunk.Passed) // or a draft that is cut and sits out would be guessed again and again, and never be overdue
 	return true
 }
 

@@ -60,9 +60,7 @@ func (s *Sequence) guesses() bool { return s.drafts != nil && s.drafts.step.Gues
 func (c *Core) speculate(i int, chunk *step.Chunk, budget int) {
 	d, s := &c.draft, c.queue.running[i]
 	if s.drafts.resident != nil {
-		c.shapeSelf(s, chunk, func() int {
-			return max(0, min(budget, c.MaxSampled()-d.sampled)-len(chunk.Tokens)-c.queue.decodingAfter(i, d))
-		})
+		c.shapeSelf(s, chunk, func() int { return max(0, c.spareRows(i, budget)-len(chunk.Tokens)) })
 	}
 	if s.guesses() || s.drafted() > 0 {
 		return
@@ -84,6 +82,17 @@ func (c *Core) speculate(i int, chunk *step.Chunk, budget int) {
 	if offer.Tokens > 0 {
 		d.Offers = append(d.Offers, offer)
 	}
+}
+
+// spareRows returns how many rows of a budget running[i] may have with a draft. It leaves one for each later sequence
+// that decodes, and one for any others, since a step whose sampled rows are used up takes no prompt either.
+func (c *Core) spareRows(i, budget int) int {
+	q := &c.queue
+	left := q.decodingAfter(i, &c.draft)
+	if others := len(q.running) - 1 - i - left + len(q.waiting); others > 0 {
+		left++
+	}
+	return min(budget, c.MaxSampled()-c.draft.sampled) - left
 }
 
 // matchAcceptance returns that of the draft which a sequence's own tokens suggest, or 0 if they suggest none.

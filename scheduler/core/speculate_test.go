@@ -2,6 +2,7 @@ package core
 
 import (
 	"fmt"
+	"maps"
 	"math/rand/v2"
 	"slices"
 	"testing"
@@ -67,10 +68,11 @@ func selfAdvice(sequences, length int, together bool) step.SelfAdvice {
 	return a
 }
 
-// runChunk is the executor and the model, for a chunk that may speculate.
-func runChunk(t *testing.T, c *Core, kv fakeKV, states fakeStates, chunk *step.Chunk, rng *rand.Rand) step.Result {
+// runChunk is the executor and the model, for a chunk that may speculate. running is the results of a step that is not committed yet.
+func runChunk(t *testing.T, c *Core, kv fakeKV, states fakeStates, chunk *step.Chunk, running []step.Result, rng *rand.Rand) step.Result {
 	result, s := step.Result{Sequence: chunk.Sequence}, c.queue.index.all[chunk.Sequence]
-	if slices.ContainsFunc(chunk.Spans, func(span step.Span) bool { return c.Lost(span.Place) }) {
+	spoilt := slices.ContainsFunc(running, func(r step.Result) bool { return r.Sequence == s.id && r.Outcome == step.Failed })
+	if spoilt || s.void || slices.ContainsFunc(chunk.Spans, func(span step.Span) bool { return c.Lost(span.Place) }) {
 		result.Outcome = step.Failed
 		states.spoil(*chunk)
 		return result
@@ -92,6 +94,9 @@ func runChunk(t *testing.T, c *Core, kv fakeKV, states fakeStates, chunk *step.C
 		return result
 	}
 	tokens := slices.Concat(s.tokens[:chunk.Position], chunk.Tokens)
+	if chunk.Fed {
+		tokens[chunk.Position] = running[chunk.Source].Sample.Token
+	}
 	if !kv.run(c.Layout, *chunk, tokens) || chunk.Draft != nil && !kv.resident(c.Layout, chunk.Draft.Resident, chunk.Position, tokens) {
 		t.Fatalf("sequence %d has KV that is not its own", s.id)
 	}
@@ -115,25 +120,24 @@ func runChunk(t *testing.T, c *Core, kv fakeKV, states fakeStates, chunk *step.C
 	return result
 }
 
+// drafted counts what some runs of draftAtRandom came to.
+type drafted struct{ acceptedFirst, acceptedFourth, guesses, fetches, fed int }
+
 func TestDraftsChangeNoTokenAndBalanceTheAccounts(t *testing.T) {
 	for i, windows := range [][]int{{0}, {0, 70}, {100}, {0}, {0}, {0}} {
 		states := []int{0, 0, 0, 5, 12, 40}[i]
-		var total step.DraftStats
-		var guesses, fetches int
+		var total drafted
 		for seed := range uint64(24) {
-			t.Run(fmt.Sprint(windows, states, seed), func(t *testing.T) {
-				stats, g, f := draftAtRandom(t, withWindows(windows...), states, seed)
-				total.Tokens, total.Accepted[0], total.Accepted[3] = total.Tokens+stats.Tokens, total.Accepted[0]+stats.Accepted[0], total.Accepted[3]+stats.Accepted[3]
-				guesses, fetches = guesses+g, fetches+f
-			})
+			ahead := seed/12%2 == 1
+			t.Run(fmt.Sprint(windows, states, ahead, seed), func(t *testing.T) { draftAtRandom(t, withWindows(windows...), states, ahead, seed, &total) })
 		}
-		if total.Accepted[0] < 500 || total.Accepted[3] < 50 || guesses < 500 || fetches < 50 {
-			t.Errorf("windows %v, %d states: only %+v, %d guesses and %d fetches", windows, states, total, guesses, fetches)
+		if total.acceptedFirst < 500 || total.acceptedFourth < 50 || total.guesses < 500 || total.fetches < 50 || total.fed < 50 {
+			t.Errorf("windows %v, %d states: only %+v", windows, states, total)
 		}
 	}
 }
 
-func draftAtRandom(t *testing.T, layout *step.Layout, stateCount int, seed uint64) (_ step.DraftStats, guesses, fetches int) {
+func draftAtRandom(t *testing.T, layout *step.Layout, stateCount int, ahead bool, seed uint64, total *drafted) {
 	rng, groups := rand.New(rand.NewPCG(seed, 1)), len(layout.Groups)
 	speculation := step.Speculation{
 		Drafters: step.Drafters(1 + seed%3), MaxTokens: []int{1, 4, 7, step.MaxDraft}[seed%4], FixedLength: true, LookupMin: 1, LookupMax: 4, ResidentTokens: 160,
@@ -145,7 +149,8 @@ func draftAtRandom(t *testing.T, layout *step.Layout, stateCount int, seed uint6
 	advice := selfAdvice(4, speculation.MaxTokens, false)
 	var open int
 	var parked []step.Chunk
-	for now := 0; now < 200 || c.Len() > 0; now++ {
+	var running []step.Result // of the step that is not committed yet
+	for now := 0; now < 200 || len(c.queue.index.all) > 0; now++ {
 		switch event := rng.IntN(100); {
 		case now > 50_000:
 			t.Fatal("no progress")
@@ -180,15 +185,20 @@ func draftAtRandom(t *testing.T, layout *step.Layout, stateCount int, seed uint6
 			open++
 		case event == 4:
 			c.Cancel(step.SequenceID(rng.IntN(int(c.queue.index.lastID) + 2)))
-		case event == 5 && rng.IntN(4) == 0:
+		case event == 5 && rng.IntN(2) == 0 && running == nil:
 			c.Lose(2)
-		case event < 9:
+		case event == 6 && rng.IntN(2) == 0 && running == nil:
+			c.Drain(step.Place(1 + rng.IntN(2)))
+		case event < 10 && c.Lost(2) && running == nil && len(parked) == 0:
+			c.Join(2, 12*groups)
+			maps.DeleteFunc(kv, func(slot [3]int, _ step.Token) bool { return slot[0] == 2 })
+		case event < 12:
 			advice, advisor.wanted = selfAdvice(1+rng.IntN(4), rng.IntN(speculation.MaxTokens+1), rng.IntN(2) == 0), rng.IntN(6)
 		}
-		work := c.Schedule(step.Advice{Demand: c.Demand(), Quota: step.Quota{Sequences: advisor.wanted}, Self: advice}, false)
+		work := c.Schedule(step.Advice{Demand: c.Demand(), Quota: step.Quota{Sequences: advisor.wanted}, Self: advice}, running != nil)
 		var lengths []int
 		for _, offer := range work.Offers {
-			lengths = append(lengths, rng.IntN(1+min(offer.Tokens, work.SpareRows/len(work.Offers))))
+			lengths = append(lengths, rng.IntN(2)*rng.IntN(1+min(offer.Tokens, work.SpareRows/len(work.Offers))))
 		}
 		c.Speculate(lengths)
 		decision, rows, sampled := step.Decision{Assignments: make([]step.Assignment, len(work.Chunks))}, 0, 0
@@ -212,28 +222,41 @@ func draftAtRandom(t *testing.T, layout *step.Layout, stateCount int, seed uint6
 		for _, move := range slices.Concat(plan.Saves, plan.Fetches, plan.Moves) {
 			kv.copy(move)
 		}
-		fetches += len(plan.Fetches)
+		total.fetches += len(plan.Fetches)
+		planAhead := ahead && c.MayPlanAhead() && len(parked) == 0 && len(plan.Chunks) > 0 && rng.IntN(8) > 0
 		var results []step.Result
 		for _, move := range plan.Moves {
 			results = append(results, step.Result{Sequence: move.Sequence})
 		}
 		parked = slices.DeleteFunc(append(parked, plan.Chunks...), func(chunk step.Chunk) bool {
-			if chunk.Offloaded() && rng.IntN(8) == 0 {
+			if !planAhead && running == nil && chunk.Offloaded() && rng.IntN(8) == 0 {
 				return false
 			}
 			if chunk.Draft != nil && chunk.Draft.Guess > 0 {
-				guesses++
+				total.guesses++
 			}
-			results = append(results, runChunk(t, c, kv, states, &chunk, rng))
+			if chunk.Fed {
+				total.fed++
+			}
+			results = append(results, runChunk(t, c, kv, states, &chunk, running, rng))
 			return true
 		})
-		c.Commit(results)
+		if running != nil {
+			c.Commit(running)
+			checkHeld(t, c, plan)
+		}
+		running = results
+		if !planAhead || !c.MayPlanAhead() {
+			c.Commit(results)
+			running = nil
+		}
 		c.audit()
 	}
 	if open != 0 || c.pools.active() != 0 {
 		t.Errorf("%d requests and %d pages are left", open, c.pools.active())
 	}
-	return c.counts.Drafts, guesses, fetches
+	total.acceptedFirst += int(c.counts.Drafts.Accepted[0])
+	total.acceptedFourth += int(c.counts.Drafts.Accepted[3])
 }
 
 // drafting returns a core with offloaded sequences that draft for themselves, and a function that takes a step in which
@@ -300,6 +323,94 @@ func TestDraftsAreVerifiedInTurnsOrTogether(t *testing.T) {
 		if !slices.Equal(got, want) {
 			t.Errorf("together %v: %v drafts in four steps, want %v", together, got, want)
 		}
+	}
+}
+
+func TestDraftsLeaveARowForANewcomer(t *testing.T) {
+	c, next := drafting(12, selfAdvice(12, 3, false), new(0))
+	c.Speculation.Drafters = step.Self
+	for range 20 {
+		next()
+	}
+	c.MaxRows = 12 + 3 // so that every step could fill up with drafts
+	for range 20 {
+		next()
+	}
+	c.Submit(&step.Request{Prompt: distinct(c, 5), Sink: discard}, 6)
+	for range 10 {
+		next()
+	}
+	if c.Len() != 12 {
+		t.Error("a short request has not ended")
+	}
+}
+
+// shortDrafts allows one draft token.
+type shortDrafts struct{}
+
+func (shortDrafts) Steer(*step.Sampling) (bool, error) { return true, nil }
+
+func (shortDrafts) SteerDraft(draft []step.Token, _ *step.Sampling) bool { return len(draft) < 2 }
+
+// The controller has a chunk run once it has been passed over for long enough.
+func TestADraftThatIsCutAndSitsOutBecomesOverdue(t *testing.T) {
+	c, next := drafting(1, selfAdvice(1, 3, false), new(0))
+	c.Speculation.Drafters, c.queue.waiting[0].guide = step.Self, shortDrafts{}
+	for range 4 {
+		next()
+	}
+	var passed int
+	for range 20 {
+		chunk := c.Schedule(step.Advice{Self: selfAdvice(1, 3, true)}, false).Chunks[0]
+		if chunk.Offloaded() {
+			passed = chunk.Passed
+			c.Plan(&step.Decision{Assignments: []step.Assignment{step.SitsOut}})
+			continue
+		}
+		c.Plan(&step.Decision{})
+		c.Commit([]step.Result{{Sequence: chunk.Sequence, Sample: &step.Sample{}}})
+	}
+	if passed < 8 {
+		t.Errorf("after 20 steps without a token, it has been passed over in %d", passed)
+	}
+}
+
+func TestResidentPagesThatCouldNeverFitHoldNoNewcomerBack(t *testing.T) {
+	speculation := step.Speculation{Drafters: step.Self, MaxTokens: 3}
+	c := New(Config{Layout: oneGroup, MaxSeqs: 2, MaxRows: 1 << 16, Mode: ByQuota, Speculation: speculation}, []int{10, 5000})
+	c.Advisor = &fixedAdvisor{}
+	advice := step.Advice{Quota: step.Quota{Sequences: 1}, Self: selfAdvice(1, 3, false)}
+	c.Submit(&step.Request{Prompt: distinct(c, 4096), Sink: discard}, 8192)
+	for i := range 10 {
+		if i == 5 {
+			c.Submit(&step.Request{Prompt: distinct(c, 5), Sink: discard}, 6)
+		}
+		c.Schedule(advice, false)
+		var results []step.Result
+		for _, chunk := range c.Plan(&step.Decision{}).Chunks {
+			results = append(results, step.Result{Sequence: chunk.Sequence, Sample: &step.Sample{}})
+		}
+		c.Commit(results)
+	}
+	if c.Len() != 1 {
+		t.Error("a short request has not ended, though the device is empty")
+	}
+}
+
+func TestAnNGramOutlastsATableThatIsNotSizedForItsLimit(t *testing.T) {
+	const limit = 1 << 20
+	config, rng := step.Speculation{LookupMin: 2, LookupMax: 8}, rand.New(rand.NewPCG(1, 1))
+	s, n := &Sequence{prompt: 100}, newNGram(100, limit)
+	if bytes := 4 * (len(n.latest) + len(n.earlier)); bytes > 64<<10 {
+		t.Errorf("%d bytes for a short prompt", bytes)
+	}
+	for len(s.tokens) < 3*ngramSlack {
+		s.tokens = append(s.tokens, rng.Int32N(50))
+	}
+	s.tokens = append(s.tokens, s.tokens[10_000:10_020]...)
+	n.follow(s, &config, &matchRates{})
+	if n.source != 10_020 {
+		t.Errorf("the match ends at %d", n.source)
 	}
 }
 
