@@ -1,6 +1,7 @@
 package scheduler
 
 import (
+	"math"
 	"slices"
 	"strings"
 	"testing"
@@ -32,8 +33,9 @@ func TestSparseAttentionReadsLessAndDraftsChangeNothing(t *testing.T) {
 	if !(share > 0.5 && share < 0.6) {
 		t.Errorf("workers read %v of contexts of about 450 tokens", share)
 	}
-	if first, second := want[0].samples[0], want[0].samples[1]; first.Choice != exact[0].samples[0].Choice || second.Choice == exact[0].samples[1].Choice {
-		t.Errorf("only the prompt should be exact: got %v, %v", first.Choice, second.Choice)
+	off := func(i int) float64 { return math.Abs(float64(want[0].samples[i].Logprob - exact[0].samples[i].Logprob)) }
+	if !(off(0) < 0.002 && off(1)+off(2)+off(3) > 0.05) {
+		t.Errorf("only the prompt should be exact, and the first tokens are off by %v, %v, %v and %v", off(0), off(1), off(2), off(3))
 	}
 	for _, drafts := range []string{selfDrafts, ngramDrafts} {
 		got, _ := run(256, drafts)
