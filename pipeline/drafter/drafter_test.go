@@ -102,6 +102,17 @@ func TestDraftsAreRightHoweverManyWereAccepted(t *testing.T) {
 	}
 }
 
+// Each takes the pages and the memory that the one before it has left.
+func TestASequenceSeesNothingOfOneThatHasEnded(t *testing.T) {
+	r := newRig(t, "llama", 128)
+	for id := range 4 {
+		if got := r.propose([]step.Offer{r.offer(id, 30+id)}, 6); got[0] != 6 {
+			t.Errorf("sequence %d drafted %d tokens", id, got[0])
+		}
+		r.Forget(step.SequenceID(id))
+	}
+}
+
 func TestCatchingUpIsBoundedAndHoldsNoOtherDraftBack(t *testing.T) {
 	r := newRig(t, "llama", 512)
 	offers := []step.Offer{r.offer(0, 100), r.offer(1, 2)}
