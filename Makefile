@@ -26,7 +26,7 @@ test-race:
 
 # The real CUDA code on the stand-in driver, which poses as each GPU in turn.
 ON_STANDIN = STANDIN_ON_FAULT=abort NEARKV_LIBCUDA=$(STANDIN)/libcuda.so.1 STANDIN_GPU=$(1) STANDIN_STREAMS=$(2) NEARKV_LIBCUBLAS=$(3) \
-	sh -c 'go test -count=1 ./device/cuda/... ./device/backend ./pipeline/drafter && go test -count=1 -run "WarmAnswers|Window|States|LostAndReturn|Drain|CannotAnswer|DraftModelForgets|QuantisedCheckpoints" ./scheduler'
+	sh -c 'go test -count=1 ./device/cuda/... ./device/backend ./pipeline/drafter && go test -count=1 -run "WarmAnswers|Window|States|LostAndReturn|Drain|CannotAnswer|DraftModelStays|QuantisedCheckpoints" ./scheduler'
 
 test-cuda: standin test-standin test-standin-races
 	go test -count=1 ./bench/doctor

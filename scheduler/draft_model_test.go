@@ -4,12 +4,14 @@ import (
 	"context"
 	"encoding/json"
 	"fmt"
+	"math"
 	"os"
 	"path/filepath"
 	"slices"
 	"strings"
 	"testing"
 
+	"github.com/nearkv/nearkv/device/cuda/driver"
 	"github.com/nearkv/nearkv/internal/step"
 	"github.com/nearkv/nearkv/model/testmodel"
 )
@@ -73,6 +75,47 @@ func TestADraftModelChangesNoToken(t *testing.T) {
 				t.Error("nothing was preempted")
 			}
 		})
+	}
+}
+
+func TestADraftModelDraftsForAModelWithARecurrentState(t *testing.T) {
+	dir, prompt := longFixture(t, "qwen3.5", 60)
+	config := Config{Model: dir, Workers: "none", DeviceKVTokens: 1024, MaxNumSeqs: 4, SpeculativeConfig: "none"}
+	want := askAll(t, startEngine(t, config), prompt, 2, 60)
+	config.SpeculativeConfig = draftsBy(testmodel.Named(t, "llama").Dir, "")
+	e := startEngine(t, config)
+	sameTokens(t, askAll(t, e, prompt, 2, 60), want)
+	if stats := e.Stats(); accepted(&stats) == 0 {
+		t.Errorf("none of %d draft tokens was accepted", stats.Drafts.Tokens)
+	}
+}
+
+// Each model could use many times the room that the GPU is allowed here.
+func TestADraftModelStaysWithinTheMemoryUtilization(t *testing.T) {
+	if anyDevice() == "" {
+		t.Skip("it needs a CUDA driver")
+	}
+	dir, prompt := longFixture(t, "llama", 10)
+	gpu, err := driver.Open()
+	must(t, err)
+	defer func() { must(t, gpu.Close()) }()
+	used := func() (share float64, total int64) {
+		gpu.Enter()
+		defer gpu.Leave()
+		free, total := gpu.MemInfo()
+		return 1 - float64(free)/float64(total), total
+	}
+	const roomBytes, graphBytes = 128 << 20, 8 << 20 // the served model's graphs come after its pool
+	before, total := used()
+	limit := before + roomBytes/float64(total)
+	e := startEngine(t, Config{
+		Model: dir, Device: "cuda", Workers: "none", GPUMemoryUtilization: limit, MaxNumSeqs: 16384, MaxNumBatchedTokens: 16, SpeculativeConfig: draftsBy(dir, ""),
+	})
+	if after, _ := used(); math.Abs(after-limit)*float64(total) > graphBytes {
+		t.Errorf("%.4f of the GPU is in use, with a limit of %.4f", after, limit)
+	}
+	if stats := verify(t, e, askAll(t, e, prompt, 1, 12)); accepted(&stats) == 0 {
+		t.Error("no draft token was accepted")
 	}
 }
 

@@ -14,13 +14,6 @@ import (
 	"github.com/nearkv/nearkv/pipeline/executor"
 )
 
-func must(t *testing.T, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
-
 // rig is a drafter with a fixture's model, and the oracle of that model.
 type rig struct {
 	*Drafter
