@@ -13,10 +13,12 @@ import (
 // The pools are small enough to preempt, and every prompt but the first is in the cache.
 func TestPromptsAreScoredUnderEveryPlacement(t *testing.T) {
 	fixture := testmodel.Named(t, "llama")
-	for _, c := range [][2]string{{"0", "auto"}, {"1", "serial"}, {"0.5", "symmetric"}, {"auto", "delayed"}} {
+	for _, c := range [][3]string{{"0", "auto"}, {"1", "serial"}, {"0.5", "symmetric"}, {"auto", "delayed"}, {"0.5", "asymmetric", bothDrafts}} {
 		t.Run(fmt.Sprint(c), func(t *testing.T) {
 			flag, _ := startWorkers(t, 1, 64<<10)
-			e := startEngine(t, Config{Model: fixture.Dir, Workers: flag, OffloadRatio: c[0], Strategy: c[1], DeviceKVTokens: 256, MaxNumSeqs: 4, MaxNumBatchedTokens: 80})
+			e := startEngine(t, Config{
+				Model: fixture.Dir, Workers: flag, OffloadRatio: c[0], Strategy: c[1], SpeculativeConfig: c[2], DeviceKVTokens: 256, MaxNumSeqs: 4, MaxNumBatchedTokens: 80,
+			})
 			answers := []*answer{ask(t.Context(), t, e, fixture.Tokens, 1, nil)}
 			answers[0].tokens()
 			lengths := []int{len(fixture.Tokens), 1, 2, 33, 64, 65, 90, len(fixture.Tokens)}

@@ -8,6 +8,8 @@ import (
 	"testing"
 
 	"github.com/nearkv/nearkv/internal/step"
+	"github.com/nearkv/nearkv/model"
+	"github.com/nearkv/nearkv/model/reference"
 	"github.com/nearkv/nearkv/model/testmodel"
 )
 
@@ -62,14 +64,18 @@ func TestSpeculationWithStatesChangesNoToken(t *testing.T) {
 }
 
 func TestSpeculationChangesNoToken(t *testing.T) {
-	checkSameTokens(t, map[string][]draftVariant{
+	byFixture := map[string][]draftVariant{
 		"llama": {
 			{ngramDrafts, "0", "auto"}, {ngramDrafts, "1", "serial"}, {ngramDrafts, "auto", "delayed"}, {ngramDrafts, "auto", "stream"},
 			{selfDrafts, "1", "serial"}, {selfDrafts, "1", "symmetric"}, {selfDrafts, "0.5", "asymmetric"}, {selfDrafts, "0.5", "delayed"},
 			{bothDrafts, "1", "auto"},
 		},
-		"gpt-oss": {{bothDrafts, "1", "symmetric"}},
-	})
+		"gemma4-e": {{bothDrafts, "0.5", "delayed"}, {bothDrafts, "auto", "stream"}},
+	}
+	if anyDevice() == "" { // in 16 bits, a router's near tie goes either way
+		byFixture["gpt-oss"] = []draftVariant{{bothDrafts, "1", "symmetric"}}
+	}
+	checkSameTokens(t, byFixture)
 }
 
 func checkSameTokens(t *testing.T, byFixture map[string][]draftVariant) {
@@ -108,7 +114,7 @@ func checkSameTokens(t *testing.T, byFixture map[string][]draftVariant) {
 
 // With all of its pages resident, a sequence guesses exactly, unless one is fetched or stored wrongly.
 func TestDraftsFromAllPagesAreAllAccepted(t *testing.T) {
-	for _, name := range []string{"llama", "gpt-oss"} {
+	for _, name := range []string{"llama", "gpt-oss", "gemma4-e"} {
 		for _, strategy := range []string{"serial", "symmetric"} {
 			dir, prompt := longFixture(t, name, 150)
 			workers, _ := startWorkers(t, 1, 4<<20)
@@ -124,6 +130,22 @@ func TestDraftsFromAllPagesAreAllAccepted(t *testing.T) {
 				t.Errorf("%s, %s: %.2f tokens for each read of KV, with drafts of 4", name, strategy, passes)
 			}
 		}
+	}
+}
+
+func TestDraftsInFloat8AreTheOracleRoundedAlike(t *testing.T) {
+	dir, prompt := longFixture(t, "llama", 150)
+	scales := plantKVScales(t, dir)
+	workers, _ := startWorkers(t, 1, 4<<20)
+	e := startEngine(t, Config{
+		Model: dir, Workers: workers, OffloadRatio: "1", KVCacheDType: step.KVE4M3.String(), DeviceKVTokens: 2048,
+		SpeculativeConfig: strings.Replace(selfDrafts, "160", "512", 1),
+	})
+	mean, _ := errorsFrom(t, dir, askAll(t, e, prompt, 3, 60), func(config *model.Config, weights *model.Weights, tokens []step.Token) [][]float64 {
+		return reference.Float8Logits(config, weights, tokens, step.KVE4M3.Float8(), scales)
+	})
+	if stats := e.Stats(); !(mean < 0.001) || accepted(&stats) < 3*40 {
+		t.Errorf("log-probabilities are off by %v, and %d of %d draft tokens were accepted", mean, accepted(&stats), stats.Drafts.Tokens)
 	}
 }
 

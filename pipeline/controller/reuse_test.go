@@ -109,6 +109,27 @@ func TestDecidingDoesNotAllocate(t *testing.T) {
 	}
 }
 
+func TestChoosingDraftsDoesNotAllocate(t *testing.T) {
+	c := h100Controller()
+	c.setup.Speculation, c.setup.MaxSampled = step.Speculation{Drafters: step.NGram | step.Self, MaxTokens: 7}, 256
+	demand := step.Demand{Sequences: 4, Context: 30_000, Prompt: 30_000, Output: 200, DeviceTokens: 32_000, WorkerTokens: []int{1 << 20}}
+	demand.Self = step.SelfDemand{Sequences: 4, Context: 30_000, Acceptance: 0.9}
+	work := &step.Work{SpareRows: 64}
+	for i := range 4 {
+		spans := []step.Span{{Place: 1, Pages: make([]step.PageID, 1000)}}
+		work.Chunks = append(work.Chunks, step.Chunk{Position: 30_000, Tokens: []step.Token{1}, Decodes: true, Spans: spans, Sampling: &step.Sampling{}})
+		work.Offers = append(work.Offers, step.Offer{Chunk: i, Tokens: 7, Acceptance: 0.9})
+	}
+	var lengths []int
+	allocs := testing.AllocsPerRun(10, func() {
+		c.Expect(demand)
+		lengths = c.Speculate(work)
+	})
+	if advice := c.Advice().Self; allocs != 0 || lengths[0] == 0 || advice.Length(0.9) == 0 {
+		t.Errorf("%v allocations a step, for drafts of %v and the advice %+v", allocs, lengths, advice)
+	}
+}
+
 func TestAQueryChangesNothing(t *testing.T) {
 	offer := func() *step.Work {
 		pages := make([]step.PageID, 32)
