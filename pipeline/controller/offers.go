@@ -49,6 +49,9 @@ func (c *Controller) Speculate(work *step.Work) []int {
 	tried, best := &c.tried, &c.chosen
 	best.lengths = resize(best.lengths, len(work.Offers))
 	clear(best.lengths)
+	if work.SpareRows == 0 {
+		return best.lengths
+	}
 	if c.setup.Speculation.FixedLength {
 		spare := work.SpareRows
 		for i, offer := range work.Offers {
