@@ -9,16 +9,12 @@ const Guess step.Token = 1
 func (d *Device) draw(b *step.Batch) {
 	clear(b.Samples)
 	queries := b.Queries
-	for i := 0; d.Acceptance > 0 && i < len(b.Samples); i++ {
-		if d.clock.text.Float64() < d.Acceptance {
-			b.Samples[i].Token = Guess
-		}
-	}
 	for i := range b.Samples {
-		for len(queries) > 0 && queries[0].Row < int(b.Sampled[i]) {
+		for len(queries) > 0 && queries[0].Row+queries[0].Rows <= int(b.Sampled[i]) {
 			queries = queries[1:]
 		}
-		if len(queries) > 0 && queries[0].Row == int(b.Sampled[i]) && queries[0].Guesses {
+		guesses := len(queries) > 0 && queries[0].Guesses
+		if guesses || d.Acceptance > 0 && d.clock.text.Float64() < d.Acceptance {
 			b.Samples[i].Token = Guess
 		}
 	}

@@ -15,6 +15,10 @@ type Demand struct {
 	Self         SelfDemand
 }
 
+// StripePages is how many pages of a sequence go to one worker before the next has its turn, so that
+// all of them attend to a long context at once. A stripe takes a worker far longer than a call does.
+const StripePages = 128
+
 // Advice is the controller's answer to a Demand.
 type Advice struct {
 	Demand Demand
@@ -29,6 +33,8 @@ type Advice struct {
 type Quota struct {
 	Sequences int
 	FlexOnly  bool // any other would miss the latency target there
+	// KeepsRoom says that the device should have room for the resident pages of them all, and so hold fewer sequences of its own.
+	KeepsRoom bool
 }
 
 // Waiter is a request that the device has no room for, and a worker has.

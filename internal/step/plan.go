@@ -187,7 +187,7 @@ type Query struct {
 	// No real device heeds these.
 	Weighs  bool // add up the share of attention that each page gets from the first row
 	Decodes bool // the rows are generated tokens or drafts, at most MaxDecodeRows, and not a prompt
-	Guesses bool // its one row guesses a token of a draft
+	Guesses bool // its last row guesses a token of a draft
 
 	// Resident, if a device's query has any, is where the rows are appended instead. It includes Spans.
 	Resident []Span

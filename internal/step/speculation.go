@@ -113,8 +113,10 @@ type Offer struct {
 type SelfDemand struct {
 	Sequences  int
 	Context    float64 // their mean tokens
+	OnDevice   float64 // the mean share of those that the device attends, as with a shared prefix
 	Acceptance float64 // their mean, or without any, that of a newcomer
 	Others     int     // sequences on workers that could not
+	Own        int     // sequences on the device
 }
 
 // AcceptanceLevels is the number of steps in which advice tells rates of acceptance apart.

@@ -25,7 +25,6 @@ type Controller struct {
 	delayed    delayedRows
 	bypassed   float64 // seconds that requests which bypassed the queue have cost, less bypassShare of the time since
 	wait       draftWait
-	selfLength int           // of a draft, as it was last found best for the typical sequence
 	sinceTimed time.Duration // since the workers were last timed, by their work or by a probe
 
 	workspace
@@ -80,7 +79,7 @@ type Decision struct {
 
 // New returns a controller that starts from a calibration.
 func New(setup *step.Setup, table step.Costs) *Controller {
-	c := &Controller{setup: setup, workerLayout: setup.WorkerLayout(), costs: newCosts(setup, table), baseline: baseline{checkEvery: firstCheck}, selfLength: setup.Speculation.MaxTokens}
+	c := &Controller{setup: setup, workerLayout: setup.WorkerLayout(), costs: newCosts(setup, table), baseline: baseline{checkEvery: firstCheck}}
 	c.decision, c.earlier = &Decision{}, &Decision{}
 	c.sizeLoads()
 	return c

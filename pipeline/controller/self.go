@@ -11,20 +11,26 @@ import (
 // With drafts of k tokens, such a sequence has one row on the device in each of k steps, and then k+1 rows on its worker in one.
 // Its resident pages take the place of a part of a sequence on the device.
 
-// selfStartGain is what drafts must be predicted to gain for a sequence to be given resident pages. It keeps them while they gain anything.
-const selfStartGain = 1.1
+const (
+	// selfStartGain is what drafts must be predicted to gain for a sequence to be given resident pages. It keeps them while they gain anything.
+	selfStartGain = 1.04
+	// selfOffloadGain is what they must gain to be a reason for offload, which is slow to undo.
+	selfOffloadGain = 1.1
+)
 
 // selfMix is the sequences of a steady state.
 type selfMix struct {
 	own, away, drafting float64 // on the device; on workers without drafts; and with them
 	context             float64 // of the last
+	near                float64 // the share of that which is on the device
 }
 
 // pace is a steady state's mean step.
 type pace struct {
-	seconds float64 // or infinity, if it cannot run or would miss the latency target
-	mix     selfMix
-	length  int
+	seconds  float64 // or infinity, if it cannot run or would miss the latency target
+	mix      selfMix
+	length   int
+	together bool
 }
 
 // rate returns its tokens a second.
@@ -40,13 +46,55 @@ func (c *Controller) residentTokens(context float64) float64 {
 	return float64(c.setup.Speculation.ResidentPages(int(context)) * step.PageTokens)
 }
 
-// withDrafts returns a mix in which as many as can of some sequences on workers draft. They may leave less room for others.
+// residentHeld returns the memory of a drafting sequence's resident pages, in tokens.
+func (c *Controller) residentHeld(context float64) float64 {
+	return c.setup.Layout.Held(c.residentTokens(context))
+}
+
+// withDrafts returns a mix in which as many of some sequences on workers draft as those on the device leave room for.
 func (c *Controller) withDrafts(d *step.Demand, m selfMix, able float64) selfMix {
-	held := c.setup.Layout.Held(c.residentTokens(m.context))
-	m.drafting = min(able, math.Floor(float64(d.DeviceTokens)/held))
+	m.drafting = min(able, math.Floor(max(0, float64(d.DeviceTokens)-m.own*c.footprint(d))/c.residentHeld(m.context)))
 	m.away -= m.drafting
-	m.own = min(m.own, math.Floor((float64(d.DeviceTokens)-m.drafting*held)/c.footprint(d)))
 	return m
+}
+
+// bestPace returns a mix's fastest pace, at the typical acceptance.
+func (c *Controller) bestPace(d *step.Demand, m selfMix, together bool) pace {
+	best := pace{seconds: math.Inf(1)}
+	for length := 1; m.drafting > 0 && length <= c.setup.Speculation.MaxTokens; length++ {
+		p := c.pace(d, m, length, together)
+		if p.rate(d.Self.Acceptance) < best.rate(d.Self.Acceptance) {
+			break
+		}
+		best = p
+	}
+	return best
+}
+
+// bestTurns is bestPace, whether the drafts take turns or are verified together.
+func (c *Controller) bestTurns(d *step.Demand, m selfMix) pace {
+	apart, together := c.bestPace(d, m, false), c.bestPace(d, m, true)
+	if together.rate(d.Self.Acceptance) > apart.rate(d.Self.Acceptance) {
+		return together
+	}
+	return apart
+}
+
+// plainPace returns that of a mix in which nobody drafts. Rows on workers sit steps out if that is faster, as they would then.
+func (c *Controller) plainPace(d *step.Demand, m selfMix) pace {
+	best := c.pace(d, m, 0, false)
+	for some := m; m.own > 0 && !c.setup.FixedPlacement && some.drafting > 1; {
+		some.drafting = math.Floor(0.8 * some.drafting)
+		some.away = math.Floor(m.away * some.drafting / m.drafting)
+		p := c.pace(d, some, 0, false)
+		if p.seconds*m.drafting/some.drafting > c.latencyLimit(c.baseline.seconds) {
+			break
+		}
+		if p.rate(0) > best.rate(0) {
+			best = p
+		}
+	}
+	return best
 }
 
 // adviseSelf says how the sequences that are on workers now should draft.
@@ -62,36 +110,30 @@ func (c *Controller) adviseSelf(d *step.Demand) (a step.SelfAdvice) {
 	case self.Sequences == 0 || c.residentTokens(self.Context) == 0 || c.setup.Strategy == step.Stream:
 		return a
 	}
-	plain := selfMix{away: float64(self.Sequences + self.Others), context: self.Context}
-	plain.own = max(0, min(float64(d.Sequences)-plain.away, math.Floor(float64(d.DeviceTokens)/c.footprint(d))))
-	mix := c.withDrafts(d, plain, float64(self.Sequences))
-	if mix.drafting == 0 {
+	able := float64(self.Sequences)
+	now := selfMix{own: float64(self.Own), away: able + float64(self.Others), context: self.Context, near: self.OnDevice}
+
+	// Drafts of no tokens are the same steps without speculation, but that newcomers have the room of the resident pages.
+	var paces [step.MaxDraft + 1]pace // [length]
+	plain := now
+	plain.own = max(now.own, min(float64(d.Sequences)-now.away, math.Floor(float64(d.DeviceTokens)/c.footprint(d))))
+	plain.away, plain.drafting = now.away-able, able
+	paces[0] = c.plainPace(d, plain)
+
+	best := c.bestTurns(d, c.withDrafts(d, now, able))
+	if best.mix.drafting == 0 {
 		return a
 	}
-	plain.away, plain.drafting = mix.away, mix.drafting
-
-	// Drafts of no tokens are the same steps without speculation.
-	var paces [2][step.MaxDraft + 1]pace // [together][length]
-	var best float64
-	for i := range paces {
-		paces[i][0] = c.pace(d, plain, 0, false)
-		for length := 1; length <= most; length++ {
-			paces[i][length] = c.pace(d, mix, length, i == 1)
-			if rate := paces[i][length].rate(self.Acceptance); rate > best {
-				best, a.Together, c.selfLength = rate, i == 1, length
-			}
-		}
+	a.Together = best.together
+	for length := 1; length <= most; length++ {
+		paces[length] = c.pace(d, best.mix, length, a.Together)
 	}
-	chosen := paces[0][:most+1]
-	if a.Together {
-		chosen = paces[1][:most+1]
-	}
-	a.Sequences, a.Worthy = int(mix.drafting), math.Inf(1)
+	a.Sequences, a.Worthy = int(best.mix.drafting), math.Inf(1)
 	for level := range a.Lengths {
 		acceptance := float64(level) / step.AcceptanceLevels
-		length, gain := bestLength(chosen, acceptance)
+		length, gain := bestLength(paces[:most+1], acceptance)
 		if a.Together && length > 0 { // one that was verified sooner would cut all the others short
-			length = c.selfLength
+			length = best.length
 		}
 		a.Lengths[level] = uint8(length)
 		if gain >= selfStartGain {
@@ -118,7 +160,7 @@ func (c *Controller) pace(d *step.Demand, m selfMix, length int, together bool) 
 	if together {
 		verifying = m.drafting
 	}
-	p := pace{mix: m, length: length, seconds: c.selfStep(d, m, verifying, length)}
+	p := pace{mix: m, length: length, together: together, seconds: c.selfStep(d, m, verifying, length)}
 	if length == 0 {
 		return p
 	}
@@ -139,7 +181,8 @@ func (c *Controller) selfStep(d *step.Demand, m selfMix, verifying float64, leng
 		return math.Inf(1)
 	}
 	long := *d
-	long.Context = m.context
+	long.Context = m.context * (1 - m.near)
+	visible := c.setup.Layout.Visible(m.context)
 	best := math.Inf(1)
 	for _, second := range [...]float64{0, 0.5, 1} { // the share of the rows on workers that is in the second sub-batch
 		away, verified := math.Round(m.away*second), math.Round(verifying*second)
@@ -147,7 +190,7 @@ func (c *Controller) selfStep(d *step.Demand, m selfMix, verifying float64, leng
 		first := &c.draft.subBatches[0]
 		first.rows += guessing * (1 + repeats/max(1, drafted))
 		first.sampled += guessing
-		first.Tokens += guessing * c.setup.Layout.Visible(c.residentTokens(m.context))
+		first.Tokens += guessing * min(visible, m.near*visible+c.setup.Layout.Visible(c.residentTokens(m.context)))
 		for i, sequences := range [step.SubBatches]float64{verifying - min(verified, verifying), min(verified, verifying)} {
 			if sequences == 0 {
 				continue
@@ -155,10 +198,12 @@ func (c *Controller) selfStep(d *step.Demand, m selfMix, verifying float64, leng
 			sub := &c.draft.subBatches[i]
 			sub.rows += sequences * (1 + drafted + repeats)
 			sub.sampled += sequences * (1 + drafted)
+			sub.Tokens += sequences * m.near * visible
+			sub.Pairs += sequences * m.near * visible * (drafted + repeats)
 			for w, each := range c.divide(&long, sequences, 1) {
-				reads := c.workerReads(long.Context, each)
+				reads, reached := c.workerReads(m.context, each*(1-m.near)), math.Ceil(min(sequences, each*c.stripes(&long)))
 				reads.AddDraft(reads, drafted+repeats)
-				sub.workers[w].join(&share{rows: math.Ceil(each) * (1 + drafted + repeats), Reads: reads}, 1)
+				sub.workers[w].join(&share{rows: reached * (1 + drafted + repeats), Reads: reads}, 1)
 			}
 		}
 		best = min(best, c.inOneBatch(c.draft))
@@ -174,11 +219,16 @@ func (c *Controller) selfTokenTime(d *step.Demand, own, away, limit float64) flo
 	if c.residentTokens(d.Context) == 0 {
 		return math.Inf(1)
 	}
-	p := c.pace(d, c.withDrafts(d, selfMix{own: own, away: away, context: d.Context}, away), c.selfLength, false)
+	p := c.bestPace(d, c.withDrafts(d, selfMix{own: own, away: away, context: d.Context}, away), false)
 	if p.mix.drafting == 0 || p.seconds*float64(p.length+1)/step.Yield(d.Self.Acceptance, p.length) > limit {
 		return math.Inf(1)
 	}
-	return selfStartGain / p.rate(d.Self.Acceptance)
+	return selfOffloadGain / p.rate(d.Self.Acceptance)
+}
+
+// fitBeside returns how many typical sequences the device holds beside the resident pages of so many others.
+func (c *Controller) fitBeside(d *step.Demand, drafting float64) float64 {
+	return max(0, math.Floor((float64(d.DeviceTokens)-drafting*c.residentHeld(d.Context))/c.footprint(d)))
 }
 
 // speculated is how a step's drafts change the work for which gpu-only's time is counted.

@@ -118,7 +118,7 @@ func (c *Controller) search(d *step.Demand) (found, followed steadyState) {
 	n, fit := float64(d.Sequences), c.baseline.rows
 	var room, pagesPerSecond float64
 	for w, tokens := range d.WorkerTokens {
-		room += math.Floor(float64(tokens) / c.footprint(d))
+		room += c.roomFor(d, float64(tokens))
 		if tokens > 0 {
 			pagesPerSecond += 1 / c.costs.copying(w, 1)
 		}
@@ -130,11 +130,36 @@ func (c *Controller) search(d *step.Demand) (found, followed steadyState) {
 	// A prompt's KV crosses while the device computes, but moves hold up their step, so slow links count for them.
 	moving := max(crossing, 1/pagesPerSecond/step.PageTokens)
 	transfer, gpuOnly := (crossing*d.Prompt+copying)/max(1, d.Output), c.baseline.tokenTime()+prompt
+	if rows := float64(c.setup.MaxRows); c.overflows(d) && d.Prompt > rows { // each chunk streams back those before it
+		transfer += crossing * c.setup.Layout.Visible((d.Prompt-rows)/2) * d.Prompt / rows / max(1, d.Output)
+	}
 	bar := gpuOnly / startGain
 	if c.trial.open {
 		bar = gpuOnly / keepGain
 	}
 	best := bar
+	consider := func(quota step.Quota, own float64) {
+		away := float64(quota.Sequences)
+		transferred := transfer * away / (own + away)
+		perToken := c.selfTokenTime(d, own, away, limit) + transferred
+		if !quota.KeepsRoom {
+			perToken = min(perToken, c.steadyTokenTime(d, own, away, limit, transferred, quota.FlexOnly))
+		}
+		perToken = perToken*c.smallerBatchGain(d, own) + prompt
+		shortensQueue := own == fit && !quota.FlexOnly && perToken < min(bar, best*tie)
+		state := steadyState{
+			Quota:  quota,
+			gain:   (gpuOnly - perToken) * fit,
+			moving: c.baseline.seconds + 2*(fit-own)*c.setup.Layout.StoredShare()*(c.visible(d)*moving+copying),
+		}
+		if perToken < best || shortensQueue {
+			best = min(best, perToken)
+			found = state
+		}
+		if c.trial.open && quota == c.forecast.Quota {
+			followed = state
+		}
+	}
 	try := func(most float64, flex bool) {
 		for away, rung := 0.0, 0.0; away < most; {
 			// They grow by a fifth. Between those come the fewest that leave no request waiting, and the number that is followed.
@@ -142,25 +167,15 @@ func (c *Controller) search(d *step.Demand) (found, followed steadyState) {
 				rung = min(most, math.Ceil(rung*1.2+0.5))
 			}
 			away = leastAbove(away, rung, n-fit, float64(c.forecast.Sequences))
-			own := min(n-away, fit)
-			transferred := transfer * away / (own + away)
-			perToken := min(c.steadyTokenTime(d, own, away, limit, transferred, flex), c.selfTokenTime(d, own, away, limit)+transferred)
-			perToken = perToken*c.smallerBatchGain(d, own) + prompt
-			shortensQueue := own == fit && !flex && perToken < min(bar, best*tie)
-			state := steadyState{
-				Quota:  step.Quota{Sequences: int(away), FlexOnly: flex},
-				gain:   (gpuOnly - perToken) * fit,
-				moving: c.baseline.seconds + 2*(fit-own)*c.setup.Layout.StoredShare()*(c.visible(d)*moving+copying),
-			}
-			if perToken < best || shortensQueue {
-				best = min(best, perToken)
-				found = state
-			}
-			if c.trial.open && state.Quota == c.forecast.Quota {
-				followed = state
+			quota, own := step.Quota{Sequences: int(away), FlexOnly: flex}, min(n-away, fit)
+			consider(quota, own)
+			if fewer := c.fitBeside(d, away); fewer < own && c.residentTokens(d.Context) > 0 {
+				quota.KeepsRoom = true
+				consider(quota, fewer)
 			}
 		}
 	}
+	room = math.Floor(room + 1e-6)
 	try(min(n, room), false)
 	if !math.IsInf(limit, 1) {
 		try(min(float64(d.Flex), room), true)
@@ -225,14 +240,15 @@ func (c *Controller) steadyLoad(d *step.Demand, own0, own1, away0, away1 float64
 			continue
 		}
 		for w, each := range c.divide(d, rows[1], rows[1]/(away0+away1)) {
-			each = math.Ceil(each - 1e-6)
-			sub.workers[w] = share{rows: each, Reads: c.workerReads(d.Context, each)}
+			stripes := math.Ceil(each*c.stripes(d) - 1e-6)
+			each = stripes / c.stripes(d)
+			sub.workers[w] = share{rows: min(stripes, math.Ceil(rows[1])), Reads: c.workerReads(d.Context, each)}
 		}
 	}
 }
 
 // divide shares typical rows among the workers so that all finish together, but for those that have no more
-// room, and those that would finish later with a single row. The rows may use the given part of each pool.
+// room, and those that would finish later with a single stripe. The rows may use the given part of each pool.
 func (c *Controller) divide(d *step.Demand, rows, part float64) []float64 {
 	const open = -1
 	sharers := 0
@@ -255,7 +271,7 @@ func (c *Controller) divide(d *step.Demand, rows, part float64) []float64 {
 				headStart += fixed / perRow
 			}
 		}
-		finish, least, full, slowest := (rows+headStart)/speed, 1.0, -1, -1
+		finish, least, full, slowest := (rows+headStart)/speed, 1/c.stripes(d), -1, -1
 		for w := range c.rows {
 			fixed, perRow := line(w)
 			switch each := (finish - fixed) / perRow; {
@@ -268,7 +284,7 @@ func (c *Controller) divide(d *step.Demand, rows, part float64) []float64 {
 		}
 		switch {
 		case full >= 0:
-			c.rows[full] = math.Floor(part * float64(d.WorkerTokens[full]) / c.footprint(d))
+			c.rows[full] = c.roomFor(d, part*float64(d.WorkerTokens[full]))
 			rows -= c.rows[full]
 		case slowest >= 0:
 			c.rows[slowest] = 0
@@ -285,6 +301,25 @@ func (c *Controller) divide(d *step.Demand, rows, part float64) []float64 {
 		c.rows[last] = rows
 	}
 	return c.rows
+}
+
+// overflows reports whether some sequences can run only if they start on workers.
+func (c *Controller) overflows(d *step.Demand) bool {
+	return float64(d.Sequences)*c.footprint(d) > float64(d.DeviceTokens)
+}
+
+// stripes returns the parts of a typical sequence that can be on different workers. Only one that starts
+// there is divided, as those do that the device has no room for. One that moves goes to one worker.
+func (c *Controller) stripes(d *step.Demand) float64 {
+	if len(d.WorkerTokens) < 2 || !c.overflows(d) {
+		return 1
+	}
+	return max(1, math.Floor(d.Context/(step.StripePages*step.PageTokens)))
+}
+
+// roomFor returns how many typical sequences fit in so many tokens of a worker, in whole stripes.
+func (c *Controller) roomFor(d *step.Demand, tokens float64) float64 {
+	return math.Floor(tokens/c.footprint(d)*c.stripes(d)) / c.stripes(d)
 }
 
 // footprint returns the memory of a typical sequence, in tokens.

@@ -49,6 +49,26 @@ func TestMovesCostMoreOverASlowLink(t *testing.T) {
 	}
 }
 
+func TestALongSequenceThatStartsOnWorkersIsStriped(t *testing.T) {
+	layout := step.Uniform(step.Shape{Heads: 1, KVHeads: 1, HeadDim: 64}, 1)
+	table := step.Costs{Device: slices.Repeat([]float64{1}, step.DeviceDense+2)}
+	for range 4 {
+		table.Workers = append(table.Workers, []float64{step.WorkerCall: 1e-12, step.WorkerToken: 1, step.WorkerPair: 1, step.WorkerPage: 1})
+		table.Links = append(table.Links, []float64{step.LinkCall: 1e-12, step.LinkByte: 1e-15})
+	}
+	for pool, want := range map[int]float64{1 << 10: 1 << 15, 1 << 20: 1 << 17} { // from the larger, it would move whole
+		c := New(&step.Setup{Layout: layout}, table)
+		c.steadyLoad(&step.Demand{Sequences: 1, Context: 1 << 17, DeviceTokens: pool, WorkerTokens: slices.Repeat([]int{1 << 18}, 4)}, 0, 0, 1, 0)
+		var most float64
+		for _, w := range c.draft.subBatches[0].workers {
+			most = max(most, w.Tokens)
+		}
+		if most != want {
+			t.Errorf("beside a pool of %d, a worker reads %v tokens, want %v", pool, most, want)
+		}
+	}
+}
+
 func TestRowsAreDividedSoThatWorkersFinishTogether(t *testing.T) {
 	layout := step.Uniform(step.Shape{Heads: 1, KVHeads: 1, HeadDim: 64}, 1)
 	table := step.Costs{Device: slices.Repeat([]float64{1}, step.DeviceDense+2)}

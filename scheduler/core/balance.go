@@ -28,6 +28,7 @@ type balancer struct {
 	// These hold for one step.
 	returning bool // a sequence is waiting for room on the device, and has it before any newcomer
 	freeing   int  // device pages that the moves will free
+	owed      int  // device pages that are kept for resident pages, and not yet taken
 }
 
 // onDevice returns the number of running sequences that are not offloaded.
@@ -43,7 +44,9 @@ func (b *balancer) mayLeave(s *Sequence) bool { return s.flex || !b.draft.advice
 func (b *balancer) balance() {
 	b.returning = false
 	b.freeing = 0
+	b.owed = b.residents.owed()
 	b.evacuate()
+	b.makeRoomToDraft()
 	if b.draft.advisor == nil || b.config.Mode == ByRatio {
 		return
 	}
@@ -58,6 +61,9 @@ func (b *balancer) balance() {
 	deviceIsShort := !queued && quota.Sequences > b.onDevice() // it is the scarce side, and nobody else will fill it
 	if float64(b.offloaded-quota.Sequences) > margin || deviceIsShort {
 		b.bringBack(quota.Sequences)
+	}
+	if b.owed > b.pools.at[step.Device].Room() && b.moves() == 0 {
+		b.sendOut(b.offloaded + 1)
 	}
 	// Newcomers fill the workers without a move, if they can start and all of them may.
 	newcomersFill := queued && len(b.queue.running) < b.config.MaxSeqs && !quota.FlexOnly
@@ -82,7 +88,7 @@ func (b *balancer) bringBack(left int) {
 		if !s.offloaded || !b.rested(s) || b.footprint(s) >= b.pools.at[step.Device].Pages() || b.mover.duplicates(s, OnWorkers, OnDevice) {
 			continue
 		}
-		if b.roomToMove(s, OnWorkers, step.Device)+s.residentPages() <= b.onDevice()*len(b.config.Layout.Groups) {
+		if b.roomToMove(s, OnWorkers, step.Device)+s.residentPages() <= b.onDevice()*len(b.config.Layout.Groups)+b.owed {
 			b.returning = true
 			return
 		}
@@ -146,7 +152,7 @@ func (b *balancer) tierFor(s *Sequence, h *hit) Tier {
 		return Anywhere
 	}
 	quota := b.draft.advice.Quota.Sequences
-	toDevice := fitsDevice && !b.returning
+	toDevice := fitsDevice && !b.returning && (b.owed == 0 || b.footprint(s)+b.owed <= b.pools.at[step.Device].Room())
 	toWorkers := b.offloaded < quota && b.mayLeave(s) && b.hasRoom(s, h, OnWorkers)
 	switch {
 	case toDevice && b.cache.mostlyOn(s, h, OnDevice):
@@ -157,6 +163,32 @@ func (b *balancer) tierFor(s *Sequence, h *hit) Tier {
 		return OnDevice
 	}
 	return nowhere
+}
+
+// makeRoomToDraft is for a sequence that has outgrown the device, and fills it so that it can have no resident pages.
+// Its last pages there move to a worker.
+func (b *balancer) makeRoomToDraft() {
+	s := b.residents.cramped
+	b.residents.cramped = nil
+	if s == nil || !s.runs || s.ended || b.draft.ahead || !b.draft.takes(s) {
+		return
+	}
+	groups, device := len(b.config.Layout.Groups), b.pools.at[step.Device]
+	lacking := b.residents.wanted(s) + b.onDevice()*groups - device.Room()
+	var own, end int
+	for held := range s.pagesOn(OnDevice) {
+		if device.Refs(held.page) == 1 {
+			own, end = own+1, max(end, held.index+1)
+		}
+	}
+	each := (lacking + groups - 1) / groups
+	worker := b.bestWorker(func(place step.Place) (offer, bool) {
+		room := b.pools.at[place].Room() - s.pagesFrom(end-each, OnDevice)
+		return offer{related: s.holds(only(place)), pages: lacking, room: room}, room > 0 && !b.empties(place)
+	})
+	if lacking > 0 && lacking <= own && worker != step.Device {
+		b.mover.startAt(s, max(0, end-each)*step.PageTokens, OnDevice, worker)
+	}
 }
 
 // evacuate moves sequences off the places that have to be emptied: to another worker, or else to the device.

@@ -61,6 +61,7 @@ func (c *Core) Demand() step.Demand {
 	d := c.queue.demand(c.MaxSeqs)
 	d.DeviceTokens, d.WorkerTokens = c.pools.tokens(c.Layout)
 	d.Self = c.self.describe()
+	d.Self.Own = c.balancer.onDevice()
 	if active, held := c.pools.active(), c.placement.heldPages; held > active {
 		d.Shared = 1 - float64(active)/float64(held)
 	}

@@ -6,10 +6,11 @@ import (
 	"github.com/nearkv/nearkv/internal/step"
 )
 
-// move takes all that a sequence has in some places to another.
+// move takes what a sequence has in some places to another.
 // It copies during one step, and then releases the originals.
 type move struct {
 	from    Tier
+	first   int // the position before which pages stay
 	to      step.Place
 	copies  []step.PageID // of the pages that leave, in the order of their spans
 	spans   []step.Span   // scratch
@@ -72,12 +73,19 @@ func (v *mover) newMove(from Tier, to step.Place) *move {
 
 // start schedules the copying of the pages that have KV, and of which the place has no copy yet.
 // If there are none, the move is over at once.
-func (v *mover) start(s *Sequence, from Tier, to step.Place) {
+func (v *mover) start(s *Sequence, from Tier, to step.Place) { v.startAt(s, 0, from, to) }
+
+// startAt is start, for the pages from a position on.
+func (v *mover) startAt(s *Sequence, first int, from Tier, to step.Place) {
 	p, m := v.placement, v.newMove(from, to)
+	m.first = first
 	pool := p.pools.at[to]
 	p.cache.releaseShared(s)
 	p.residents.release(s)
 	for held := range s.pagesOn(from) {
+		if held.index < first/step.PageTokens {
+			continue
+		}
 		page, ok := p.cache.findCopy(s, held.part, to)
 		if ok {
 			pool.Retain(page)
@@ -89,9 +97,9 @@ func (v *mover) start(s *Sequence, from Tier, to step.Place) {
 	}
 	copies := m.copies
 	for _, span := range s.spans {
-		if from.has(span.Place) {
-			v.copySpan(s, m, span, copies[:len(span.Pages)])
-			copies = copies[len(span.Pages):]
+		if _, leaves := span.Cut(first); from.has(span.Place) {
+			v.copySpan(s, m, leaves, copies[:len(leaves.Pages)])
+			copies = copies[len(leaves.Pages):]
 		}
 	}
 	v.started++
@@ -141,7 +149,11 @@ func (v *mover) end(s *Sequence) {
 	s.spans = s.spans[:0]
 	copies := m.copies
 	for _, span := range m.spans {
-		if m.from.has(span.Place) {
+		if stays, leaves := span.Cut(m.first); m.from.has(span.Place) && len(leaves.Pages) > 0 {
+			if len(stays.Pages) > 0 {
+				s.addPages(part{span.Group, span.First / step.PageTokens}, span.Place, stays.Pages...)
+			}
+			span = leaves
 			p.pools.releaseSpan(&span, rank)
 			span.Place, span.Pages, copies = m.to, copies[:len(span.Pages)], copies[len(span.Pages):]
 		}

@@ -12,9 +12,7 @@ import (
 // much less, placement would swing faster than sequences end.
 const repaySteps = 512
 
-// stripePages is how many pages of a sequence go to one worker before the next has its turn, so that
-// all of them attend to a long context at once. A stripe takes a worker far longer than a call does.
-const stripePages = 128
+const stripePages = step.StripePages
 
 // placement gives sequences their pages, in the places that suit them best, and takes them back.
 type placement struct {

@@ -45,6 +45,7 @@ func newResident(config *Config, limit int) *resident {
 type residents struct {
 	placement *placement
 	holders   []*Sequence
+	cramped   *Sequence     // one that the last step could give none, since its own pages fill the device
 	ranked    []rankedPage  // scratch
 	from, to  []step.PageID // back the step's fetches
 }
@@ -85,6 +86,19 @@ func (t *residents) wanted(s *Sequence) (pages int) {
 		pages += t.share(s, group)
 	}
 	return pages
+}
+
+// owed returns the pages that the quota has the device keep for sequences to draft from, less those that they hold.
+func (t *residents) owed() int {
+	advice, config := &t.placement.draft.advice, t.placement.config
+	if !advice.Quota.KeepsRoom {
+		return 0
+	}
+	pages := advice.Quota.Sequences * config.Layout.Footprint(config.Speculation.ResidentPages(int(advice.Demand.Context))*step.PageTokens)
+	for _, s := range t.holders {
+		pages -= s.residentPages()
+	}
+	return max(0, pages)
 }
 
 // grow takes the pages that a sequence lacks, if the device then still has some room, and reports whether it had.

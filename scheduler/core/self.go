@@ -13,7 +13,7 @@ import (
 
 const (
 	// selfPrior is the acceptance that is expected before any is measured.
-	selfPrior = 0.8
+	selfPrior = 0.85
 	// While nothing is measured, one part in so many of an estimate is forgotten each step, so that drafting is tried again.
 	sequencePatience, enginePatience = 512, 4096
 )
@@ -27,7 +27,9 @@ type selfDrafter struct {
 }
 
 func (t *selfDrafter) acceptance(s *Sequence) float64 {
-	return s.drafts.selfRate.rate(t.rate.rate(selfPrior))
+	own := &s.drafts.selfRate
+	others := t.rate.without(own)
+	return own.rate(others.rate(selfPrior))
 }
 
 func (t *selfDrafter) advice() *step.SelfAdvice { return &t.placement.draft.advice.Self }
@@ -41,6 +43,7 @@ func (t *selfDrafter) describe() step.SelfDemand {
 		return d
 	}
 	d.Context /= float64(d.Sequences)
+	d.OnDevice /= float64(d.Sequences)
 	d.Acceptance /= float64(d.Sequences)
 	return d
 }
@@ -49,7 +52,7 @@ func (t *selfDrafter) describe() step.SelfDemand {
 func (t *selfDrafter) beginStep() {
 	t.demand = step.SelfDemand{}
 	if len(t.holders) == 0 {
-		t.rate.fade(enginePatience)
+		t.rate.forget(enginePatience)
 		return
 	}
 	for _, s := range t.holders {
@@ -87,13 +90,14 @@ func (c *Core) shapeSelf(s *Sequence, chunk *step.Chunk, spareRows func() int) {
 	acceptance := t.acceptance(s)
 	t.demand.Sequences++
 	t.demand.Context += float64(len(s.tokens))
+	t.demand.OnDevice += c.shareOnDevice(s)
 	t.demand.Acceptance += acceptance
 	if drafts.guessed == 0 && (t.advice().Length(acceptance) == 0 || len(t.holders) > t.advice().Sequences) {
 		t.release(s)
 	}
 	switch {
 	case !s.hasResident():
-		drafts.selfRate.fade(sequencePatience)
+		drafts.selfRate.forget(sequencePatience)
 		granted := c.grantResident(s)
 		if !granted {
 			return
@@ -111,6 +115,17 @@ func (c *Core) shapeSelf(s *Sequence, chunk *step.Chunk, spareRows func() int) {
 	if drafts.guessed > 0 {
 		drafts.guessed = c.verify(s, chunk, min(drafts.guessed, spareRows()))
 	}
+}
+
+// shareOnDevice returns the part of a sequence's next read that is in its own pages on the device.
+func (c *Core) shareOnDevice(s *Sequence) float64 {
+	var reads step.Reads
+	for i := range s.spans {
+		if span := &s.spans[i]; span.Place == step.Device {
+			reads.Add(c.Layout, span, s.stored, 1, true)
+		}
+	}
+	return min(1, reads.Tokens/c.Layout.Visible(float64(s.stored+1)))
 }
 
 // growingRoom returns the device's pages that speculation leaves for the sequences there to grow into.
@@ -132,6 +147,9 @@ func (c *Core) grantResident(s *Sequence) bool {
 	granted := t.grow(s, c.growingRoom())
 	if !granted { // it has the room that others free, before any newcomer
 		c.balancer.returning = true
+	}
+	if !granted && s.holds(OnDevice) && c.placement.footprint(s) >= c.pools.at[step.Device].Pages() {
+		t.cramped = s
 	}
 	return granted
 }

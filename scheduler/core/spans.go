@@ -37,6 +37,16 @@ func (s *Sequence) pagesOn(t Tier) iter.Seq[heldPage] {
 	}
 }
 
+// pagesFrom counts those of them from some page of the sequence on.
+func (s *Sequence) pagesFrom(index int, t Tier) (pages int) {
+	for held := range s.pagesOn(t) {
+		if held.index >= index {
+			pages++
+		}
+	}
+	return pages
+}
+
 // lastSpan returns a group's last span. If it has none, that is an empty one on the device, where the first would start.
 func (s *Sequence) lastSpan(layout *step.Layout, group int) step.Span {
 	if spans := step.InGroup(s.spans, group); len(spans) > 0 {
