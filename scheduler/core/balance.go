@@ -152,7 +152,8 @@ func (b *balancer) tierFor(s *Sequence, h *hit) Tier {
 		return Anywhere
 	}
 	quota := b.draft.advice.Quota.Sequences
-	toDevice := fitsDevice && !b.returning && (b.owed == 0 || b.footprint(s)+b.owed <= b.pools.at[step.Device].Room())
+	leavesRoom := b.owed == 0 || b.offloaded == 0 || b.footprint(s)+b.owed <= b.pools.at[step.Device].Room()
+	toDevice := fitsDevice && !b.returning && leavesRoom
 	toWorkers := b.offloaded < quota && b.mayLeave(s) && b.hasRoom(s, h, OnWorkers)
 	switch {
 	case toDevice && b.cache.mostlyOn(s, h, OnDevice):

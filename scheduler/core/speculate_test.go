@@ -121,17 +121,20 @@ func runChunk(t *testing.T, c *Core, kv fakeKV, states fakeStates, chunk *step.C
 }
 
 // drafted counts what some runs of draftAtRandom came to.
-type drafted struct{ acceptedFirst, acceptedFourth, guesses, fetches, fed int }
+type drafted struct {
+	acceptedFirst, acceptedFourth, guesses, fetches, fed int
+	cuts                                                 int // moves of a part of what a sequence has on the device
+}
 
 func TestDraftsChangeNoTokenAndBalanceTheAccounts(t *testing.T) {
 	for i, windows := range [][]int{{0}, {0, 70}, {100}, {0}, {0}, {0}} {
 		states := []int{0, 0, 0, 5, 12, 40}[i]
 		var total drafted
-		for seed := range uint64(24) {
-			ahead := seed/12%2 == 1
+		for seed := range uint64(32) {
+			ahead := seed/12 == 1 || seed >= 28
 			t.Run(fmt.Sprint(windows, states, ahead, seed), func(t *testing.T) { draftAtRandom(t, withWindows(windows...), states, ahead, seed, &total) })
 		}
-		if total.acceptedFirst < 500 || total.acceptedFourth < 50 || total.guesses < 500 || total.fetches < 50 || total.fed < 50 {
+		if total.acceptedFirst < 500 || total.acceptedFourth < 50 || total.guesses < 500 || total.fetches < 50 || total.fed < 50 || i == 0 && total.cuts == 0 {
 			t.Errorf("windows %v, %d states: only %+v", windows, states, total)
 		}
 	}
@@ -143,7 +146,11 @@ func draftAtRandom(t *testing.T, layout *step.Layout, stateCount int, ahead bool
 		Drafters: step.Drafters(1 + seed%3), MaxTokens: []int{1, 4, 7, step.MaxDraft}[seed%4], FixedLength: true, LookupMin: 1, LookupMax: 4, ResidentTokens: 160,
 	}
 	config := Config{Layout: layout, States: stateCount, MaxSeqs: 1 + rng.IntN(6), MaxRows: 4 + rng.IntN(100), Mode: Mode(seed / 3 % 3), Ratio: 0.9, Caches: seed%5 > 0, Relays: true, Speculation: speculation}
-	c := New(config, []int{layout.Footprint(330) + rng.IntN(8*groups), 20 * groups, 12 * groups})
+	pool := layout.Footprint(330) + rng.IntN(8*groups)
+	if seed >= 24 { // some sequences outgrow it, and so no worker is lost
+		pool, config.Mode, config.Speculation.Drafters = layout.Footprint(224), ByOverflow, step.Self
+	}
+	c := New(config, []int{pool, 20 * groups, 12 * groups})
 	advisor, kv, states := &fixedAdvisor{wanted: 3, swaps: true, saves: true}, fakeKV{}, fakeStates{}
 	c.Advisor = advisor
 	advice := selfAdvice(4, speculation.MaxTokens, false)
@@ -185,9 +192,9 @@ func draftAtRandom(t *testing.T, layout *step.Layout, stateCount int, ahead bool
 			open++
 		case event == 4:
 			c.Cancel(step.SequenceID(rng.IntN(int(c.queue.index.lastID) + 2)))
-		case event == 5 && rng.IntN(2) == 0 && running == nil:
+		case event == 5 && seed < 24 && rng.IntN(2) == 0 && running == nil:
 			c.Lose(2)
-		case event == 6 && rng.IntN(2) == 0 && running == nil:
+		case event == 6 && seed < 24 && rng.IntN(2) == 0 && running == nil:
 			c.Drain(step.Place(1 + rng.IntN(2)))
 		case event < 10 && c.Lost(2) && running == nil && len(parked) == 0:
 			c.Join(2, 12*groups)
@@ -195,7 +202,7 @@ func draftAtRandom(t *testing.T, layout *step.Layout, stateCount int, ahead bool
 		case event < 12:
 			advice, advisor.wanted = selfAdvice(1+rng.IntN(4), rng.IntN(speculation.MaxTokens+1), rng.IntN(2) == 0), rng.IntN(6)
 		}
-		work := c.Schedule(step.Advice{Demand: c.Demand(), Quota: step.Quota{Sequences: advisor.wanted}, Self: advice}, running != nil)
+		work := c.Schedule(step.Advice{Demand: c.Demand(), Quota: step.Quota{Sequences: advisor.wanted, KeepsRoom: advice.Together}, Self: advice}, running != nil)
 		var lengths []int
 		for _, offer := range work.Offers {
 			lengths = append(lengths, rng.IntN(2)*rng.IntN(1+min(offer.Tokens, work.SpareRows/len(work.Offers))))
@@ -227,6 +234,7 @@ func draftAtRandom(t *testing.T, layout *step.Layout, stateCount int, ahead bool
 		var results []step.Result
 		for _, move := range plan.Moves {
 			results = append(results, step.Result{Sequence: move.Sequence})
+			total.cuts += min(1, c.queue.index.find(move.Sequence).moving.first)
 		}
 		parked = slices.DeleteFunc(append(parked, plan.Chunks...), func(chunk step.Chunk) bool {
 			if !planAhead && running == nil && chunk.Offloaded() && rng.IntN(8) == 0 {
