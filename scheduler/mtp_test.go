@@ -115,6 +115,36 @@ func TestMTPWithStatesChangesNoToken(t *testing.T) {
 	}
 }
 
+func TestMTPWithStatesDraftsInOtherFormats(t *testing.T) {
+	f := testmodel.WithMTP(t, "qwen3.5-moe")
+	for name, config := range map[string]Config{
+		"FP8 weights": {Quantization: "fp8"}, "FP8 KV": {KVCacheDType: "fp8"}, "experts on the host": {CPUMoE: true, StreamExperts: "none"},
+	} {
+		t.Run(name, func(t *testing.T) {
+			config.Model, config.Device, config.Workers, config.SpeculativeConfig = f.Dir, anyDevice(), "none", mtpDrafts
+			config.DeviceKVTokens, config.MaxNumBatchedTokens, config.MaxNumSeqs = 256, 64, 1
+			e := startEngine(t, config)
+			// The head has learnt one answer, which rounding could leave. So each request is given a part of it, and has one draft.
+			const requests = 12
+			var learnt uint64 // requests that stayed with that answer, where PyTorch's draft is right
+			for i := range requests {
+				a := &answer{done: make(chan struct{})}
+				must(t, e.Submit(t.Context(), &step.Request{Prompt: slices.Concat(f.Prompt, f.Answer[:i]), MaxTokens: 3, IgnoreEOS: true, Sampling: step.Sampling{TopP: 1}, Sink: a}))
+				<-a.done
+				must(t, a.err)
+				if logits := f.Drafts[i][0]; slices.Equal(drawn(a)[:2], f.Answer[i:i+2]) && logits[f.Answer[i+1]] == slices.Max(logits) {
+					learnt++
+				}
+			}
+			drafts := e.Stats().Drafts
+			t.Logf("%d drafts were accepted, and %d answers were the learnt one", drafts.Accepted[0], learnt)
+			if drafts.Drafts != requests || learnt < requests/4 || drafts.Accepted[0]+1 < learnt {
+				t.Errorf("stats: %+v", drafts)
+			}
+		})
+	}
+}
+
 func TestOnlyMTPNeedsAHead(t *testing.T) {
 	missing := testmodel.WithMTP(t, "qwen3.5-moe").Dir
 	must(t, os.Remove(filepath.Join(missing, "mtp.safetensors")))

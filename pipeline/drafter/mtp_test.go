@@ -124,14 +124,15 @@ func TestMTPKeepsTheRecentPagesAndDoesNotAllocate(t *testing.T) {
 	f := testmodel.WithMTP(t, "qwen3.5")
 	tokens := slices.Concat(f.Prompt, f.Answer, f.Prompt)[:110]
 	var samples []step.Sample
-	for _, c := range []struct{ pages, from int }{{3, 0}, {8, step.PageTokens}, {8, 0}} {
+	for _, c := range []struct {
+		pages int
+		hit   bool
+	}{{3, false}, {8, true}, {8, false}} {
 		r := newMTPRig(t, f.Dir, c.pages)
-		if c.from > 0 { // as after a cache hit
-			r.add(0, tokens[:c.from], 0)
-			r.plan.Chunks[0].MayDraft = false
-			r.step(t)
-		}
-		r.add(0, tokens[:70], c.from)
+		r.add(0, tokens[:step.PageTokens], 0)
+		r.plan.Chunks[0].MayDraft = !c.hit // the head sees nothing of a hit in the prefix cache
+		r.step(t)
+		r.add(0, tokens[:70], step.PageTokens)
 		r.step(t)
 		offers, lengths, next := []step.Offer{offerFor(0, nil)}, []int{3}, 70
 		allocs := testing.AllocsPerRun(35, func() {
