@@ -122,7 +122,7 @@ func TestMTPWithStatesDraftsInOtherFormats(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			config.Model, config.Device, config.Workers, config.SpeculativeConfig = f.Dir, anyDevice(), "none", mtpDrafts
-			config.DeviceKVTokens, config.MaxNumBatchedTokens, config.MaxNumSeqs = 256, 64, 1
+			config.DeviceKVTokens, config.MaxNumBatchedTokens, config.MaxNumSeqs, config.NoEnablePrefixCaching = 256, 64, 1, true
 			e := startEngine(t, config)
 			// The head has learnt one answer, which rounding could leave. So each request is given a part of it, and has one draft.
 			const requests = 12
@@ -138,7 +138,7 @@ func TestMTPWithStatesDraftsInOtherFormats(t *testing.T) {
 			}
 			drafts := e.Stats().Drafts
 			t.Logf("%d drafts were accepted, and %d answers were the learnt one", drafts.Accepted[0], learnt)
-			if drafts.Drafts != requests || learnt < requests/4 || drafts.Accepted[0]+1 < learnt {
+			if drafts.Drafts != requests || learnt < requests/4 || drafts.Accepted[0] < learnt {
 				t.Errorf("stats: %+v", drafts)
 			}
 		})
