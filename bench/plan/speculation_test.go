@@ -16,7 +16,7 @@ func TestDraftsAreAcceptedAtTheAssumedRate(t *testing.T) {
 			c.Model, c.SpeculativeConfig, c.AcceptanceRate, c.OffloadRatio, c.DeviceKVTokens = "llama-3.2-1b", config, new(0.6), "1", 2048
 			c.Load.NumPrompts, c.Load.InputTokens, c.Load.OutputTokens = 4, 2100, 1000
 		}))
-		if got, want := r.strategies[1].Drafts.Length, 1+0.6+0.36+0.216; !(math.Abs(got-want) < 0.1) {
+		if got, want := r.strategies[1].Length, 1+0.6+0.36+0.216; !(math.Abs(got-want) < 0.1) {
 			t.Errorf("%s: a draft gives %.2f tokens, want %.2f", method, got, want)
 		}
 		if baseline := r.strategies[0].SpeculativeConfig; (baseline == config) != (method == "ngram") {
@@ -54,7 +54,7 @@ func TestAnMTPHeadIsCountedAndDrafts(t *testing.T) {
 	if got, want := with.hardware.weightBytes-without.hardware.weightBytes, int64(2*hidden*(2*hidden+3*queries+2*keys+3*ffn)); got != want {
 		t.Errorf("the head takes %d bytes, want %d", got, want)
 	}
-	if got, want := with.strategies[0].Drafts.Length(), 1+0.6+0.36+0.216; !(math.Abs(got-want) < 0.1) {
+	if got, want := with.strategies[0].Length, 1+0.6+0.36+0.216; !(math.Abs(got-want) < 0.1) {
 		t.Errorf("a draft gives %.2f tokens, want %.2f", got, want)
 	}
 }
