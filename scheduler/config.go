@@ -149,7 +149,7 @@ func (s *settings) checkPool() error {
 }
 
 func (s *settings) maxSampled() int {
-	return (&core.Config{MaxSeqs: s.MaxNumSeqs, MaxRows: s.MaxNumBatchedTokens}).MaxSampled()
+	return (&core.Config{MaxSeqs: s.MaxNumSeqs, MaxRows: s.MaxNumBatchedTokens, Speculation: s.speculation.Speculation}).MaxSampled()
 }
 
 // fullPages returns the most pages that are of use in a pool: as many sequences of the longest length as can run,

@@ -33,7 +33,9 @@ func TestSparseAttentionReadsLessAndDraftsChangeNothing(t *testing.T) {
 	if !(share > 0.5 && share < 0.6) {
 		t.Errorf("workers read %v of contexts of about 450 tokens", share)
 	}
-	off := func(i int) float64 { return math.Abs(float64(want[0].samples[i].Logprob - exact[0].samples[i].Logprob)) }
+	off := func(i int) float64 {
+		return math.Abs(float64(want[0].samples[i].Logprob - exact[0].samples[i].Logprob))
+	}
 	if !(off(0) < 0.002 && off(1)+off(2)+off(3) > 0.05) {
 		t.Errorf("only the prompt should be exact, and the first tokens are off by %v, %v, %v and %v", off(0), off(1), off(2), off(3))
 	}

@@ -28,11 +28,17 @@ const (
 	ByOverflow             // whichever the device has no room for, whether or not that pays
 )
 
-// minSampled lets a prompt be scored in useful chunks, however few sequences may run.
-const minSampled = 64
+const (
+	// minSampled lets a prompt be scored in useful chunks, however few sequences may run.
+	minSampled = 64
+	// Beyond draftRows, a step is bound by arithmetic, and room for more drafts' logits would be wasted.
+	draftRows = 256
+)
 
 // MaxSampled returns the most rows of a step whose logits are computed.
-func (c *Config) MaxSampled() int { return min(max(c.MaxSeqs, minSampled), c.MaxRows) }
+func (c *Config) MaxSampled() int {
+	return min(max(c.MaxSeqs, minSampled, min(c.MaxSeqs*(1+c.Speculation.MaxTokens), draftRows)), c.MaxRows)
+}
 
 // Advisor is the controller's cost model, as the core sees it. Asking it changes nothing:
 // what the core then does reaches the controller in the step's Work.
