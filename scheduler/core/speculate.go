@@ -62,7 +62,7 @@ func (c *Core) speculate(i int, chunk *step.Chunk, budget int) {
 	if s.drafts.resident != nil {
 		c.shapeSelf(s, chunk, func() int { return max(0, c.spareRows(i, budget)-len(chunk.Tokens)) })
 	}
-	if s.guesses() || s.drafted() > 0 {
+	if c.queue.totals.sequences >= draftRows || s.guesses() || s.drafted() > 0 {
 		return
 	}
 	offer := step.Offer{Chunk: len(d.Chunks) - 1, Tokens: c.Speculation.MaxTokens, Acceptance: c.matchAcceptance(s)}
