@@ -18,6 +18,10 @@ const searchEvery = 8
 // movedPerStep is about how many sequences a step the core moves, when it empties or fills the workers.
 const movedPerStep = 4
 
+// streamingFactor is what a prompt's earlier pages cost when they are streamed back, over their crossing alone.
+// Each round of them also leaves a partial for every row of the chunk, to be folded in. The simulator gives 2 to 4, and the cost cannot be taken back.
+const streamingFactor = 3
+
 // steadyState is a number of sequences on workers, and what is predicted of it. The zero value is gpu-only.
 type steadyState struct {
 	step.Quota
@@ -131,7 +135,7 @@ func (c *Controller) search(d *step.Demand) (found, followed steadyState) {
 	moving := max(crossing, 1/pagesPerSecond/step.PageTokens)
 	transfer, gpuOnly := (crossing*d.Prompt+copying)/max(1, d.Output), c.baseline.tokenTime()+prompt
 	if rows := float64(c.setup.MaxRows); c.overflows(d) && d.Prompt > rows { // each chunk streams back those before it
-		transfer += crossing * c.setup.Layout.Visible((d.Prompt-rows)/2) * d.Prompt / rows / max(1, d.Output)
+		transfer += streamingFactor * crossing * c.setup.Layout.Visible((d.Prompt-rows)/2) * d.Prompt / rows / max(1, d.Output)
 	}
 	bar := gpuOnly / startGain
 	if c.trial.open {

@@ -16,6 +16,9 @@ func (a *acceptance) rate(prior float64) float64 {
 	return (a.hits + priorTrials*prior) / (a.trials + priorTrials)
 }
 
+// doubt returns by how much one more hit would raise an estimate, at most.
+func (a *acceptance) doubt() float64 { return 1 / (a.trials + priorTrials) }
+
 // fade forgets one part in so many.
 func (a *acceptance) fade(parts float64) {
 	a.hits -= a.hits / parts

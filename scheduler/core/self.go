@@ -32,6 +32,13 @@ func (t *selfDrafter) acceptance(s *Sequence) float64 {
 	return own.rate(others.rate(selfPrior))
 }
 
+// length returns how many tokens a sequence should draft. One that has had few trials goes on with one token, unless it is clearly too poor.
+func (t *selfDrafter) length(s *Sequence) int {
+	acceptance := t.acceptance(s)
+	hoped := min(1, acceptance+s.drafts.selfRate.doubt())
+	return max(t.advice().Length(acceptance), min(1, t.advice().Length(hoped)))
+}
+
 func (t *selfDrafter) advice() *step.SelfAdvice { return &t.placement.draft.advice.Self }
 
 // describe returns the demand as of the last step.
@@ -56,7 +63,7 @@ func (t *selfDrafter) beginStep() {
 		return
 	}
 	for _, s := range t.holders {
-		length := t.advice().Length(t.acceptance(s))
+		length := t.length(s)
 		s.drafts.toGuess = length - s.drafts.guessed
 		if length > 0 && !s.busy() {
 			t.turns += 1 / float64(length+1)
@@ -92,7 +99,7 @@ func (c *Core) shapeSelf(s *Sequence, chunk *step.Chunk, spareRows func() int) {
 	t.demand.Context += float64(len(s.tokens))
 	t.demand.OnDevice += c.shareOnDevice(s)
 	t.demand.Acceptance += acceptance
-	if drafts.guessed == 0 && (t.advice().Length(acceptance) == 0 || len(t.holders) > t.advice().Sequences) {
+	if drafts.guessed == 0 && (t.length(s) == 0 || len(t.holders) > t.advice().Sequences) {
 		t.release(s)
 	}
 	switch {
