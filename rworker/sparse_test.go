@@ -26,11 +26,11 @@ func TestASparseRowFindsAWrittenKey(t *testing.T) {
 			ids[i] = step.PageID(i)
 		}
 		block := data[needle*shape.PageElems():]
-		block[5], block[(step.PageTokens+5)*shape.HeadDim] = half.ToFloat16(100), half.ToFloat16(7)
+		block[9*step.PageTokens+5], block[(step.PageTokens+5)*shape.HeadDim] = half.ToFloat16(100), half.ToFloat16(7)
 		u.WritePages(0, ids, data)
 		for decodes, tokens := range map[bool]float64{true: step.MinSparseTokens, false: position + 1} {
 			qkv, out := u.floats(shape.QKVCols()), u.floats(shape.PartialCols())
-			qkv[0] = 1 // the second head attends evenly, and so counts the tokens
+			qkv[9] = 1 // the second head attends evenly, and so counts the tokens
 			u.Begin(0, []step.Query{{Rows: 1, Position: position, Decodes: decodes, Spans: []step.Span{{Pages: ids}}}})
 			must(t, u.Wait(u.Attend(0, 0, qkv, out)))
 			if read := math.Round(math.Exp(float64(out[len(out)-1]))); !(math.Abs(float64(out[0])-7) < 1e-3) || read != tokens {
