@@ -30,7 +30,7 @@ func TestSparseAttentionReadsLessAndDraftsChangeNothing(t *testing.T) {
 	}
 	exact, _ := run(0, "none")
 	want, share := run(256, "none")
-	if !(share > 0.5 && share < 0.6) {
+	if !(share > 0.5 && share < 0.7) {
 		t.Errorf("workers read %v of contexts of about 450 tokens", share)
 	}
 	off := func(i int) float64 {

@@ -66,10 +66,10 @@ func (s *Shape) ChosenShare(position int) (chosen, candidates int) {
 }
 
 // SharpReads returns how many heads, those whose scores spread most, read how many channels of each candidate's keys.
-func (s *Shape) SharpReads() (heads, channels int) { return (s.KVHeads + 3) / 4, (s.HeadDim + 7) / 8 }
+func (s *Shape) SharpReads() (heads, channels int) { return s.KVHeads, (s.HeadDim + 7) / 8 }
 
 // SparseReads returns the tokens that some rows which choose read of a span, to within a page each. Every row reads for itself.
-// What it reads of a candidate in order to choose counts by its size in fp16: a token for the summary, and half of one for the channels.
+// What it reads of a candidate in order to choose counts by its size in fp16: a token for the summary, and two for the channels.
 func (s *Shape) SparseReads(span *Span, position, rows int) (tokens int) {
 	for p := position; p < position+rows; p++ {
 		tokens += s.sparseReads(span.Held(0, p+1), span.Held(Candidates(p)), p)

@@ -197,7 +197,7 @@ func TestSparseRowsReadTheirBestPages(t *testing.T) {
 			5:  {Heads: 1, KVHeads: 1, HeadDim: 16, Format: step.KVE5M2},
 			6:  {Heads: 3, KVHeads: 1, HeadDim: 32, BFloat16: true},
 			64: {Heads: 4, KVHeads: 2, HeadDim: 16},
-			7:  {Heads: 5, KVHeads: 5, HeadDim: 16, Scale: 2},
+			7:  {Heads: 6, KVHeads: 3, HeadDim: 16, Scale: 2},
 		} {
 			r, pool := newSparseRig(t, isa, shape, threads), kvstore.NewPool(200)
 			whole, striped := []step.Span{{Pages: pool.Extend(nil, 78)}}, query(pool, 0, 1, 1900).Spans
@@ -292,7 +292,7 @@ func TestCountedReadsAreThoseOfThePlan(t *testing.T) {
 		}
 		var read float64
 		for _, p := range r.groups[0].pieces {
-			read += (float64(step.Held(p.Spans, p.From, p.To)) + 1.5*float64(p.choices[0].candidates)) / 4
+			read += (float64(step.Held(p.Spans, p.From, p.To)) + 3*float64(p.choices[0].candidates)) / 4
 		}
 		if !(math.Abs(counted.Tokens-read) <= float64(q.Rows*step.PageTokens)) || counted.Tokens+counted.Skipped != float64(step.Held(q.Spans, 0, q.Position+q.Rows)) {
 			t.Errorf("counted %+v, and the plan reads %v", counted, read)
