@@ -61,7 +61,7 @@ func (p page) sum(name, position string) (total float64) {
 	return total
 }
 
-func (d *Drafts) lines() []string {
+func (d *Drafts) draftLines() []string {
 	return []string{
 		fmt.Sprintf("%-30s%10d", "Drafts", d.Verified),
 		fmt.Sprintf("%-30s%10d  %.1f%% of %d", "Accepted draft tokens", d.Accepted, d.Percent, d.Tokens),

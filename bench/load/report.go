@@ -159,7 +159,7 @@ func (r *Result) WriteText(w io.Writer) error {
 	add("%-30s%10.2f", "Output tokens/s", r.OutputThroughput)
 	add("%-30s%10.2f", "Input and output tokens/s", r.TotalTokenThroughput)
 	if r.Drafts != nil {
-		lines = append(lines, r.Drafts.lines()...)
+		lines = append(lines, r.draftLines()...)
 	}
 	add("\n%-30s%10s %10s %10s %10s", "Milliseconds", "Mean", "P50", "P95", "P99")
 	for _, l := range r.latencies() {

@@ -9,7 +9,7 @@ import (
 
 // drafted says that drafts were accepted in some of a row's runs.
 func (r *row) drafted() bool {
-	return slices.ContainsFunc(r.runs, func(one run) bool { return one.Drafts != nil && one.Drafts.Accepted > 0 })
+	return slices.ContainsFunc(r.runs, func(one run) bool { return one.Drafts != nil && one.Accepted > 0 })
 }
 
 // speculation names the drafts behind a group's figures, if there were any.
