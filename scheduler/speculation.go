@@ -98,7 +98,11 @@ func decodeSpeculation(text string) (c speculativeConfig, err error) {
 	}
 	decoder := json.NewDecoder(strings.NewReader(text))
 	decoder.DisallowUnknownFields()
-	if err := decoder.Decode(&c); err != nil {
+	err = decoder.Decode(&c)
+	if wrong, ok := errors.AsType[*json.UnmarshalTypeError](err); ok {
+		return c, fmt.Errorf("%s takes a value of type %v, and was given a %s", wrong.Field, wrong.Type, wrong.Value)
+	}
+	if err != nil {
 		return c, fmt.Errorf("%w; the keys are method, model, num_speculative_tokens, prompt_lookup_min, prompt_lookup_max, fixed_length, resident_tokens, "+
 			"revision, quantization, max_model_len, enforce_eager, draft_tensor_parallel_size and draft_kv_tokens", err)
 	}

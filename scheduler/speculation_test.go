@@ -198,11 +198,12 @@ func TestSpeculativeConfig(t *testing.T) {
 		}
 	}
 	for text, want := range map[string]string{
-		`ngram`:                         "not a JSON object",
-		`{"method": "ngram"} x`:         "not a JSON object",
-		`{"method": "eagle3"}`:          `method "eagle3" is not available`,
-		`{"tokens": 3}`:                 `unknown field "tokens"`,
-		`{"num_speculative_tokens": 0}`: "use 1 to 32",
+		`ngram`:                           "not a JSON object",
+		`{"method": "ngram"} x`:           "not a JSON object",
+		`{"method": "eagle3"}`:            `method "eagle3" is not available`,
+		`{"num_speculative_tokens": "3"}`: "num_speculative_tokens takes a value of type int, and was given a string",
+		`{"tokens": 3}`:                   `unknown field "tokens"`,
+		`{"num_speculative_tokens": 0}`:   "use 1 to 32",
 		`{"prompt_lookup_min": 5, "prompt_lookup_max": 4}`: "prompt_lookup_max 4 is out of range",
 		`{"method": "self", "prompt_lookup_max": 4}`:       "for the method ngram",
 		`{"method": "ngram", "resident_tokens": 512}`:      "for the method self",
