@@ -56,6 +56,9 @@ func (e *Engine) start(ctx context.Context, s *settings) (*model.Config, error) 
 		return nil, err
 	}
 	e.logPools()
+	if drafts := &e.info.Speculation; drafts.Drafters != 0 {
+		e.log.Info("speculation is on, which changes no answer", zap.Stringer("methods", drafts.Drafters), zap.Int("num_speculative_tokens", drafts.MaxTokens))
+	}
 	if err := e.fitContext(s); err != nil {
 		return nil, err
 	}

@@ -148,7 +148,7 @@ func TestOnlyStepsOfTheWholeBatchAreSampled(t *testing.T) {
 	b := &batch{work: shape(t, "tiny"), wanted: 9, lengths: []int{10, 10}}
 	for _, yielding := range [][]int{{0}, {0}, {0, 1}, {0, 1}, {0, 1}, {1}} { // the second prefills, and the first ends early
 		for _, i := range yielding {
-			sink{b, i}.Emit(nil, false)
+			sink{b, i}.Emit(&step.Sample{}, false)
 		}
 	}
 	var contexts []int
