@@ -74,7 +74,7 @@ func (p *placement) empties(place step.Place) bool {
 
 // tierByRatio places a sequence as a whole, so that the others need not wait for
 // a worker. It takes the side that brings the reads closest to the ratio. A sequence
-// that is moving has pages on both sides, and counts only where it is going.
+// that is moving has pages on both sides, and counts only where it is going. Resident pages count nowhere.
 func (p *placement) tierByRatio(s *Sequence, moves *mover) Tier {
 	ratio := p.config.Ratio
 	switch ratio {
@@ -85,7 +85,7 @@ func (p *placement) tierByRatio(s *Sequence, moves *mover) Tier {
 	}
 	pages, room := p.pools.capacity(Anywhere)
 	workerPages, workerRoom := p.pools.capacity(OnWorkers)
-	held, onWorkers := pages-room-moves.freeing(Anywhere), workerPages-workerRoom-moves.freeing(OnWorkers)
+	held, onWorkers := pages-room-moves.freeing(Anywhere)-p.residents.held(), workerPages-workerRoom-moves.freeing(OnWorkers)
 	shortfall := p.tokensIn(ratio*float64(held)-float64(onWorkers)) + p.debt/repaySteps
 	if shortfall+(ratio-0.5)*p.config.Layout.Visible(float64(len(s.tokens))) >= 0 {
 		return OnWorkers

@@ -68,6 +68,14 @@ func (s *Sequence) residentPages() int {
 	return s.drafts.resident.held
 }
 
+// held returns the resident pages of all sequences.
+func (t *residents) held() (pages int) {
+	for _, s := range t.holders {
+		pages += s.residentPages()
+	}
+	return pages
+}
+
 // reach returns the pages of a sequence up to the last that its next chunk, or the draft after that, can write.
 func (t *residents) reach(s *Sequence) int {
 	return step.PagesFor(min(s.limit, len(s.tokens)+2*t.placement.config.Speculation.MaxTokens))

@@ -483,3 +483,27 @@ func TestASequenceFillsWholeCacheLines(t *testing.T) {
 		t.Errorf("%d bytes", size)
 	}
 }
+
+func TestResidentPagesDoNotCountTowardARatio(t *testing.T) {
+	speculation := step.Speculation{Drafters: step.Self, MaxTokens: 3, FixedLength: true, ResidentTokens: 320}
+	c := New(Config{Layout: oneGroup, MaxSeqs: 16, MaxRows: 512, Ratio: 0.5, Speculation: speculation}, []int{500, 500})
+	kv, rng := fakeKV{}, rand.New(rand.NewPCG(1, 1))
+	for range 12 {
+		c.Submit(&step.Request{Prompt: distinct(c, 300), Sink: discard}, 400)
+		for range 3 {
+			c.Schedule(step.Advice{Self: selfAdvice(16, 3, false)}, false)
+			plan := c.Plan(&step.Decision{})
+			for _, fetch := range plan.Fetches {
+				kv.copy(fetch)
+			}
+			var results []step.Result
+			for i := range plan.Chunks {
+				results = append(results, runChunk(t, c, kv, nil, &plan.Chunks[i], nil, rng))
+			}
+			c.Commit(results)
+		}
+	}
+	if c.placement.offloaded != 6 || len(c.self.holders) == 0 {
+		t.Errorf("%d of 12 sequences are on workers, and %d draft", c.placement.offloaded, len(c.self.holders))
+	}
+}
