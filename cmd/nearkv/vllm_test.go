@@ -95,6 +95,7 @@ func TestSpeculationHasVLLMsSpellings(t *testing.T) {
 		`m -sc {"method":"ngram","num_speculative_tokens":3}`,
 		"m --speculative-config.method ngram --speculative_config.num-speculative-tokens=3",
 		"m -sc.method ngram --spec-tokens 3 --spec-model None",
+		"m -sc None --spec-method ngram --spec-tokens 3",
 		"m --spec-tokens 9 --spec-method ngram --spec-tokens 3",
 		"m --config " + configFile(t, "speculative-config:\n  method: ngram\n  num_speculative_tokens: 3\n"),
 		"m --spec-tokens 3 --config " + configFile(t, `speculative_config: '{"method": "ngram"}'`),
@@ -102,7 +103,9 @@ func TestSpeculationHasVLLMsSpellings(t *testing.T) {
 	} {
 		expectSettings(t, strings.Fields(line), want)
 	}
-	expectSettings(t, strings.Fields("m -sc none"), "m speculative-config=none")
+	for _, line := range []string{"m -sc none", "m -sc None", "m -sc {} -sc None", "m --config " + configFile(t, "speculative-config: None\n")} {
+		expectSettings(t, strings.Fields(line), "m speculative-config=none")
+	}
 	expectSettings(t, strings.Fields("m --spec-model 123"), `m speculative-config={"model":"123"}`)
 	expectSettings(t, strings.Fields("m --speculative-model [ngram] --ngram-prompt-lookup-max 4 --speculative-draft-tensor-parallel-size 1"),
 		`m speculative-config={"model":"[ngram]","prompt_lookup_max":4}`)

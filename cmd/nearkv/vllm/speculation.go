@@ -18,15 +18,20 @@ func (r *reader) mergeSpeculation(options []option) (others []option) {
 		switch {
 		case o.treatment != merge && o.name != speculationFlag:
 			others = append(others, o)
-		case o.values[0] == "None":
-		case o.treatment == merge:
-			keys = append(keys, o)
-		default:
+		case o.treatment != merge:
 			whole, given = o, true
+		case o.values[0] != "None":
+			keys = append(keys, o)
 		}
 	}
 	if !given && keys == nil {
 		return others
+	}
+	if whole.values[0] == "None" { // vLLM then speculates only if a key is given, so this is not nearkv's default
+		whole.values = []string{"{}"}
+		if keys == nil {
+			whole.values[0] = "none"
+		}
 	}
 	var written map[string]json.RawMessage
 	if json.Unmarshal([]byte(whole.values[0]), &written) != nil || written == nil { // a word such as none, or a mistake that the engine names
