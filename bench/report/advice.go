@@ -152,6 +152,8 @@ func (r *row) judge() (verdict, reason string) {
 			when(r.failed > 0, "Both fail "+count(r.failed, "request")+"."))
 	}
 	switch {
+	case r.proven() && !r.servesMore() && r.group.Kind == kindServe && r.drafted() && !base.drafted(): // its flags are unknown, so they may be drafts that need no worker
+		return unclear, reason + " But only it had drafts, which may be what gained: start both servers with --speculative-config none."
 	case r.proven():
 		return offload, reason + when(!r.group.predicted() && min(len(r.counted), len(base.counted)) == 1, " One run shows no spread: repeat it.")
 	case r.idle() && !r.servesMore():

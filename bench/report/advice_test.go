@@ -121,3 +121,24 @@ func TestAnAnswerNamesSparseAttention(t *testing.T) {
 		t.Errorf("%+v", a)
 	}
 }
+
+func TestAServersDraftsAreNotCreditedToOffload(t *testing.T) {
+	draft := func(p *results.Point) { p.Drafts = load.NewDrafts(10, 50, 40, nil) }
+	base, good := runs(gpuOnly, "0", 100), with(runs(auto, auto, 200), draft)
+	for name, c := range map[string]struct {
+		kind    string
+		base    []results.Point
+		verdict string
+	}{
+		"only one server drafts":             {kindServe, base, unclear},
+		"both do":                            {kindServe, with(base, draft), offload},
+		"a sweep, where only self can do so": {results.KindSweep, base, offload},
+	} {
+		s := fromFile(sweep("A", c.base, good))
+		s.Kind = c.kind
+		s.sort()
+		if a := s.groups[0].answer(); a.Verdict != c.verdict {
+			t.Errorf("%s: %+v", name, a)
+		}
+	}
+}
