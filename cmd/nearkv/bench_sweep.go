@@ -26,7 +26,7 @@ MODEL is a Hugging Face id, a folder, a GGUF file, or a built-in shape with dumm
 
 Every load and pool also runs gpu-only. Combinations that are impossible or repeat another are
 left out, and counted. Other flags of "nearkv serve" go after --. Nothing is drafted unless
---speculative-config is among them, and gpu-only then gets it too.
+--speculative-config is among them, and gpu-only then gets it too, but for the method self.
 
 Results are stored after each run, and the same command resumes. A run that fails is stored with
 its error; the sweep goes on, and its exit status is not zero. "nearkv bench report DIR" draws the charts.`,
