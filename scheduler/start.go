@@ -57,7 +57,7 @@ func (e *Engine) start(ctx context.Context, s *settings) (*model.Config, error) 
 	}
 	e.logPools()
 	if drafts := &e.info.Speculation; drafts.Drafters != 0 {
-		e.log.Info("speculation is on, which changes no answer", zap.Stringer("methods", drafts.Drafters), zap.Int("num_speculative_tokens", drafts.MaxTokens))
+		e.log.Info("speculation is on", zap.Stringer("methods", drafts.Drafters), zap.Int("num_speculative_tokens", drafts.MaxTokens))
 	}
 	if err := e.fitContext(s); err != nil {
 		return nil, err
