@@ -146,11 +146,15 @@ func (r *rig) attention(shape *step.Shape, arena *kvstore.Arena, queries []step.
 	return func() {
 		for layer := range layers {
 			for _, phase := range []attend.Phase{attend.Attend, attend.Merge} {
-				call := attend.Call{Phase: phase, Layer: layer, QKV: qkv, Out: out}
-				r.team.Submit(func(task, thread int) { runner.Run(&call, task, thread) }, runner.Tasks(&call))
+				r.submit(runner, attend.Call{Phase: phase, Layer: layer, QKV: qkv, Out: out})
 			}
 		}
 	}, out
+}
+
+// submit gives the team the tasks of one call.
+func (r *rig) submit(runner *attend.Runner, call attend.Call) {
+	r.team.Submit(func(task, thread int) { runner.Run(&call, task, thread) }, runner.Tasks(&call))
 }
 
 // multiplyAdds returns a pass of about so many operations in registers, and where it leaves their exact number.

@@ -86,8 +86,7 @@ func (r *rig) layer(shape *step.Shape, arena *kvstore.Arena, queries []step.Quer
 	out := step.Packed(make([]float32, len(queries)*shape.PartialCols()), shape.PartialCols())
 	return func() {
 		for phase := range attend.Phases {
-			call := attend.Call{Phase: phase, QKV: qkv, Out: out}
-			r.team.Submit(func(task, thread int) { runner.Run(&call, task, thread) }, runner.Tasks(&call))
+			r.submit(runner, attend.Call{Phase: phase, QKV: qkv, Out: out})
 		}
 	}
 }

@@ -62,7 +62,7 @@ func (r *Runner) planWeights(queries []step.Query) {
 		}
 	}
 	pages := min(r.weighedPages, r.weighLimit)
-	r.weights = slices.Grow(r.weights[:0], pages)[:pages]
+	r.weights = sized(r.weights, pages)
 	clear(r.weights)
 	for i := range r.groups {
 		r.groups[i].weighed = r.groups[i].weighed[:0]

@@ -45,9 +45,9 @@ func newResident(config *Config, limit int) *resident {
 type residents struct {
 	placement *placement
 	holders   []*Sequence
-	cramped   *Sequence     // one that the last step could give none, since its own pages fill the device
-	ranked    []rankedPage  // scratch
-	from, to  []step.PageID // back the step's fetches
+	cramped   *Sequence    // one that the last step could give none, since its own pages fill the device
+	ranked    []rankedPage // scratch
+	copied    pageCopies   // backs the step's fetches
 }
 
 type rankedPage struct {
@@ -103,10 +103,7 @@ func (t *residents) owed() int {
 		return 0
 	}
 	pages := advice.Quota.Sequences * config.Layout.Footprint(config.Speculation.ResidentPages(int(advice.Demand.Context))*step.PageTokens)
-	for _, s := range t.holders {
-		pages -= s.residentPages()
-	}
-	return max(0, pages)
+	return max(0, pages-t.held())
 }
 
 // grow takes the pages that a sequence lacks, if the device then still has some room, and reports whether it had.
@@ -216,15 +213,9 @@ func (t *residents) choose(s *Sequence, group, n int) []rankedPage {
 func (t *residents) fetch(place step.Place, group int32, from, to step.PageID) {
 	d := t.placement.draft
 	if len(d.Fetches) == 0 {
-		t.from, t.to = t.from[:0], t.to[:0]
+		t.copied.reset()
 	}
-	if n := len(d.Fetches); n == 0 || d.Fetches[n-1].From.Place != place || d.Fetches[n-1].From.Group != group {
-		d.Fetches = append(d.Fetches, step.Move{From: step.Span{Place: place, Group: group}, To: step.Span{Group: group}})
-	}
-	t.from, t.to = append(t.from, from), append(t.to, to)
-	last := &d.Fetches[len(d.Fetches)-1]
-	first := len(t.to) - len(last.To.Pages) - 1
-	last.From.Pages, last.To.Pages = t.from[first:], t.to[first:]
+	d.Fetches = t.copied.add(d.Fetches, group, location{place, from}, location{step.Device, to})
 }
 
 // fetching returns the pages that the step fetches so far.
@@ -232,7 +223,7 @@ func (t *residents) fetching() int {
 	if len(t.placement.draft.Fetches) == 0 {
 		return 0
 	}
-	return len(t.to)
+	return len(t.copied.to)
 }
 
 // spansOf returns all that the device has of a sequence with resident pages.

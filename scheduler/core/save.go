@@ -10,14 +10,14 @@ import (
 // saver moves the cached pages that the device gives up to the workers. The step that
 // reuses such a page first copies it, so the copy can be named as soon as it is planned.
 type saver struct {
-	pools    *pools
-	evicted  []step.Eviction // by the current step, coldest first
-	seen     [1 << 16]bool   // by tagOf: it may be among those
-	from, to []step.PageID   // back the step's saves
-	ranks    []step.Rank     // of those pages
-	last     location        // where the latest page went
-	striped  int             // pages that have gone to that worker in a row
-	unsaved  unsaved
+	pools   *pools
+	evicted []step.Eviction // by the current step, coldest first
+	seen    [1 << 16]bool   // by tagOf: it may be among those
+	copied  pageCopies      // backs the step's saves
+	ranks   []step.Rank     // of those pages
+	last    location        // where the latest page went
+	striped int             // pages that have gone to that worker in a row
+	unsaved unsaved
 }
 
 // unsaved remembers pages that were not thought worth saving, until others take their entries.
@@ -74,7 +74,8 @@ func (v *saver) save(d *draft) int {
 	if len(evicted) == 0 || d.advisor == nil {
 		return 0
 	}
-	v.from, v.to, v.ranks = v.from[:0], v.to[:0], v.ranks[:0]
+	v.copied.reset()
+	v.ranks = v.ranks[:0]
 	all := d.advisor.Saves(&d.Work)
 	slices.SortStableFunc(evicted, func(a, b step.Eviction) int { return int(b.Key.Group() - a.Key.Group()) }) // a save has one group
 	for i := range slices.Backward(evicted) {                                                                  // which is each prefix from its start
@@ -97,7 +98,7 @@ func (v *saver) save(d *draft) int {
 			ranks = ranks[1:]
 		}
 	}
-	return len(v.to)
+	return len(v.copied.to)
 }
 
 // savePage adds a page to the saves, unless the workers hold nothing colder.
@@ -117,16 +118,9 @@ func (v *saver) savePage(saves []step.Move, e *step.Eviction) []step.Move {
 	pool := v.pools.at[v.last.place]
 	v.last.page = pool.Extend(previous, 1)[len(previous)]
 	pool.Name(v.last.page, &e.Key)
-	v.from, v.to, v.ranks = append(v.from, e.Page), append(v.to, v.last.page), append(v.ranks, e.Rank)
+	v.ranks = append(v.ranks, e.Rank)
 	v.striped++
-
-	if n, group := len(saves), e.Key.Group(); n == 0 || saves[n-1].To.Place != v.last.place || saves[n-1].To.Group != group {
-		saves = append(saves, step.Move{From: step.Span{Group: group}, To: step.Span{Place: v.last.place, Group: group}})
-	}
-	save := &saves[len(saves)-1]
-	first := len(v.to) - len(save.To.Pages) - 1
-	save.From.Pages, save.To.Pages = v.from[first:], v.to[first:]
-	return saves
+	return v.copied.add(saves, e.Key.Group(), location{step.Device, e.Page}, v.last)
 }
 
 // idlestWorker returns the worker with the most free pages, or else with the coldest cached one.
